@@ -51,8 +51,8 @@ def main() -> None:
     watches = {}
     for watcher in (hs.Doctor(model, optimizer), recovery):
         watch = watches[type(watcher).__name__] = Stopwatch()
-        watcher.after_step = watch.timing(watcher.after_step)
-        watcher.on_backward = watch.timing(watcher.on_backward)
+        watcher._after_step = watch.timing(watcher._after_step)
+        watcher._on_backward = watch.timing(watcher._on_backward)
 
     # The optimizer prepares the loss for each of them, and PyTorch calls Recovery's pre-hook.
     shared, steps = Stopwatch(), []

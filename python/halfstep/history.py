@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from halfstep import _native
 
-__all__ = ["Diagnosis", "History"]
-
-# tag, step, loss, grad_norm, loss_scale, sample_size, skipped, span, gave_up: `History.add` says
-# what they mean. A plain tuple, because a large log makes tens of millions.
+# tag, step, loss, grad_norm, loss_scale, sample_size, skipped, span, gave_up. The tag is the
+# caller's, such as a line number. A record covers `span` steps, of which `skipped` were skipped.
+# `History.add` has the rest. A plain tuple, because a large log makes tens of millions.
 Record = tuple[
     int, int | None, float | None, float | None, float | None, float | None, int | None, int, bool
 ]
@@ -22,8 +21,9 @@ class Diagnosis:
     first_bad_step: int | None
     evidence: str
     advice: str
-    tags: tuple[int, ...] = ()
-    """Those of the records that show the verdict."""
+    cause: str | None = None
+    """Known with a Doctor attached, as is `where`."""
+    where: str | None = None
 
 
 class History:
@@ -40,9 +40,6 @@ class History:
     def __bytes__(self) -> bytes:
         return bytes(self._state)
 
-    def __reduce__(self) -> tuple[type["History"], tuple[bytes]]:
-        return type(self), (bytes(self),)
-
     def add(
         self,
         step: int | None = None,
@@ -52,18 +49,14 @@ class History:
         sample_size: float | None = None,
         skipped: int | None = None,
         *,
-        span: int = 1,
         gave_up: bool = False,
-        tag: int = 0,
     ) -> None:
         """Adds the next record. None means unknown, which is not the same as NaN.
 
-        `loss_scale` is None where there is no scaler, and `sample_size` is a deferred one. A record
-        may cover `span` steps, of which `skipped` were skipped. `gave_up` says that the trainer
-        stopped here for overflows. `tag` is the caller's, such as a line number.
+        `loss_scale` is None where there is no scaler, and `sample_size` is a deferred one.
+        `gave_up` says that the trainer stopped here for overflows.
         """
-        record = (tag, step, loss, grad_norm, loss_scale, sample_size, skipped, span, gave_up)
-        _native.history_extend(self._state, [record])
+        self.extend([(0, step, loss, grad_norm, loss_scale, sample_size, skipped, 1, gave_up)])
 
     def extend(self, records: list[Record]) -> None:
         """Adds many records at once, or none if one is refused."""
@@ -73,6 +66,10 @@ class History:
         """The tags that a later diagnosis could still cite."""
         return _native.history_tags(self._state)
 
+    def cited(self) -> tuple[int, ...]:
+        """The tags of the records that show the present verdict."""
+        return _native.history_diagnose(self._state)[-1]
+
     def diagnose(self) -> Diagnosis:
-        verdict, step, evidence, advice, tags = _native.history_diagnose(self._state)
-        return Diagnosis(verdict, None if step < 0 else step, evidence, advice, tags)
+        verdict, step, evidence, advice, _ = _native.history_diagnose(self._state)
+        return Diagnosis(verdict, None if step < 0 else step, evidence, advice)

@@ -131,7 +131,7 @@ def examine(
         format="+".join(r.format for r in known),
         trainers=[r.trainer for r in known],
         diagnosis=diagnosis,
-        quotes=[run.quotes[tag] for tag in diagnosis.tags if tag in run.quotes],
+        quotes=[run.quotes[tag] for tag in run.history.cited() if tag in run.quotes],
         notes=notes.all(),
         series=series,
         record_count=run.count,

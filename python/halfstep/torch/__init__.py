@@ -7,8 +7,14 @@ except ModuleNotFoundError as error:
         "halfstep.torch needs PyTorch. Run: pip install 'halfstep[torch]'", name="torch"
     ) from error
 
+from halfstep.history import Diagnosis
 from halfstep.torch.amp import GradScaler
-from halfstep.torch.diagnosis import Doctor, Recovery, diagnose, preflight
+from halfstep.torch.diagnosis.diagnose import diagnose
+from halfstep.torch.diagnosis.doctor import Doctor
+from halfstep.torch.diagnosis.findings import Finding
+from halfstep.torch.diagnosis.layers import LayerFigures
+from halfstep.torch.diagnosis.preflight import PreflightResult, preflight
+from halfstep.torch.diagnosis.recovery import Recovery
 from halfstep.torch.frameworks import adapt
 from halfstep.torch.norms import clip_grad_norm_
 from halfstep.torch.optimizer import Optimizer
@@ -16,22 +22,28 @@ from halfstep.torch.reports import Report, TrainingCollapsed
 from halfstep.torch.rules import SGD, AdaBelief, Adam, AdamW, Lion, RAdam
 from halfstep.torch.scaler import LossScaler
 from halfstep.torch.schedule import HoldOnSkip
-from halfstep.torch.tfixup import tfixup_, tfixup_restore_, tfixup_schedule
+from halfstep.torch.tfixup.apply import TFixupSummary, tfixup_, tfixup_restore_
+from halfstep.torch.tfixup.schedule import tfixup_schedule
 
 __all__ = [
     "SGD",
     "AdaBelief",
     "Adam",
     "AdamW",
+    "Diagnosis",
     "Doctor",
+    "Finding",
     "GradScaler",
     "HoldOnSkip",
+    "LayerFigures",
     "Lion",
     "LossScaler",
     "Optimizer",
+    "PreflightResult",
     "RAdam",
     "Recovery",
     "Report",
+    "TFixupSummary",
     "TrainingCollapsed",
     "adapt",
     "clip_grad_norm_",

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,111 +18,17 @@ from halfstep.torch.passes import scaled
 from halfstep.torch.scaler import LossScaler, Ticket
 from halfstep.torch.sharding import Shards, largest_over_ranks
 from halfstep.torch.stepper import Scaling
-from halfstep.torch.tensors import local
-
-
-def _parameters(optimizer: Any) -> list[Tensor]:
-    if isinstance(optimizer, Optimizer):
-        return list(dict.fromkeys(optimizer._with_gradients()))
-    return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
-
-
-def _grads(optimizer: Any) -> list[Tensor]:
-    return [p.grad for p in _parameters(optimizer) if p.grad is not None]
-
-
-def _entered_ticket(optimizer: Any) -> Ticket | None:
-    """The scale that the gradients are known to carry. Only halfstep's optimizers keep track."""
-    if not isinstance(optimizer, Optimizer):
-        return None
-    roster = optimizer._roster()
-    grads = [p.grad for p in roster.parameters]
-    return optimizer._ledger.ticket(roster.parameters, grads, roster.labels.__getitem__)
-
-
-@dataclass
-class _Unscaled:
-    """What `unscale_` did to one optimizer's gradients."""
-
-    ticket: Ticket
-    entered: bool  # the ledger saw their backward pass, and so will see the next
-    totals: Tensor
-    narrow: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # parameter, fp16 gradient
-    marks: list[tuple["weakref.ref[Tensor]", int]] = field(default_factory=list)
-
-    def widen(self, parameter: Tensor, grad: Tensor) -> None:
-        self.narrow.append((parameter, grad.data))
-        _replace_grad(parameter, grad.float())
-
-    @torch.no_grad()
-    def restore(self) -> list[Tensor]:
-        """Makes the widened gradients float16 and scaled again, and returns their parameters."""
-        self.forget_freed()
-        pairs, self.narrow = self.narrow, []
-        for parameter, narrow in pairs:
-            assert parameter.grad is not None
-            wide, scale = local(parameter.grad), self.ticket.scale
-            torch.mul(wide, scale if scale.is_cpu else scale.to(wide.device), out=local(narrow))
-            _replace_grad(parameter, narrow)
-        return [parameter for parameter, _ in pairs]
-
-    def forget_freed(self) -> None:
-        for parameter, narrow in self.narrow:
-            if parameter.grad is None and type(narrow) is not Tensor:
-                parameter.grad_dtype = narrow.dtype
-        self.narrow = [(p, narrow) for p, narrow in self.narrow if p.grad is not None]
-
-    def mark(self, optimizer: Any) -> None:
-        self.marks = [(weakref.ref(grad), grad._version) for grad in _grads(optimizer)]
-
-    def still_holds(self, optimizer: Any) -> bool:
-        """Whether the optimizer has the marked gradients, with no backward pass since."""
-        grads = _grads(optimizer)
-        return (
-            len(grads) == len(self.marks)
-            and all(
-                grad is marked() and (self.entered or grad._version == version)
-                for grad, (marked, version) in zip(grads, self.marks, strict=True)
-            )
-            and _entered_ticket(optimizer) is None
-        )
+from halfstep.torch.unscaled import Unscaled, entered_ticket, gradients_of, scaled_parameters
+from halfstep.torch.wrappers import tell_accelerate_of_skip, unwrapped
 
 
 @dataclass
 class _Turn:
     """What has happened to one optimizer since the last `update`."""
 
-    unscaled: _Unscaled | None = None
+    unscaled: Unscaled | None = None
     asked_to_unscale: bool = False
     stepped: bool = False
-
-
-def _replace_grad(parameter: Any, values: Tensor) -> None:
-    """With values of another type, which assigning to `grad` refuses."""
-    if type(values) is Tensor:
-        parameter.grad.data = values
-    else:
-        parameter.grad = None
-        parameter.grad_dtype = values.dtype
-        parameter.grad = values
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """accelerate, Lightning and ZeRO pass wrappers, on which attributes do not stick."""
-    while True:
-        held = vars(optimizer)
-        inner = held.get("optimizer") or held.get("_optimizer") or held.get("optim")
-        if not isinstance(inner, torch.optim.Optimizer):
-            return optimizer
-        optimizer = inner
-
-
-def _tell_accelerate_of_skip(optimizer: Optimizer) -> None:
-    """accelerate wraps `step` and takes any call for an applied step. Ours is always called."""
-    for cell in getattr(vars(optimizer).get("step"), "__closure__", None) or ():
-        wrapper = cell.cell_contents
-        if getattr(wrapper, "_accelerate_step_called", False) and optimizer.report.skipped:
-            wrapper._accelerate_step_called = False
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -165,7 +71,7 @@ class GradScaler(torch.amp.GradScaler):
         self._asked_ranks = False
         self._turns: weakref.WeakKeyDictionary[Any, _Turn] = weakref.WeakKeyDictionary()
         # Unscaled gradients may outlive an update, which accelerate calls after each optimizer.
-        self._earlier: weakref.WeakKeyDictionary[Any, _Unscaled] = weakref.WeakKeyDictionary()
+        self._earlier: weakref.WeakKeyDictionary[Any, Unscaled] = weakref.WeakKeyDictionary()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scale(self, outputs: Any) -> Any:
@@ -196,10 +102,10 @@ class GradScaler(torch.amp.GradScaler):
             # Of a pipeline's stages, only the last one scales a loss.
             self._scale_was_read = largest_over_ranks([self._scale_was_read], group)[0] > 0
             self._asked_ranks = self._scale_was_read
-        ticket = _entered_ticket(optimizer)
+        ticket = entered_ticket(optimizer)
         if ticket is None:
             plain = isinstance(optimizer, Optimizer) and optimizer._ledger._plain_pass
-            if (plain or not self._scale_was_read) and _grads(optimizer):
+            if (plain or not self._scale_was_read) and gradients_of(optimizer):
                 raise RuntimeError(
                     "these gradients were never scaled, so they cannot be unscaled. Call "
                     "scaler.scale(loss).backward() in place of loss.backward()."
@@ -228,11 +134,11 @@ class GradScaler(torch.amp.GradScaler):
         turn.asked_to_unscale = True
 
     @torch.no_grad()
-    def _unscale_once(self, optimizer: Any) -> _Unscaled:
+    def _unscale_once(self, optimizer: Any) -> Unscaled:
         turn = self._turn(optimizer)
         if turn.unscaled is not None:
             return turn.unscaled
-        parameters, ours = _parameters(optimizer), isinstance(optimizer, Optimizer)
+        parameters, ours = scaled_parameters(optimizer), isinstance(optimizer, Optimizer)
         narrow = [
             (p, p.grad) for p in parameters if p.grad is not None and p.grad.dtype == torch.float16
         ]
@@ -244,10 +150,10 @@ class GradScaler(torch.amp.GradScaler):
         ticket, entered = self._ticket_of(optimizer)
         # A halfstep optimizer's own step joins the shards.
         totals = scan(parameters, Shards((), None) if ours else Shards.of(parameters))
-        turn.unscaled = _Unscaled(ticket, entered, totals)
+        turn.unscaled = Unscaled(ticket, entered, totals)
         for parameter, grad in narrow:
             turn.unscaled.widen(parameter, grad)
-        multiply_(_grads(optimizer), ticket.scale.double().reciprocal())
+        multiply_(gradients_of(optimizer), ticket.scale.double().reciprocal())
         if ours:
             optimizer._ledger.declare((Origin.PLAIN,))
         return turn.unscaled
@@ -276,7 +182,7 @@ class GradScaler(torch.amp.GradScaler):
         ticket = unscaled.ticket if unscaled else self._ticket_of(optimizer)[0]
         scaling = Scaling(ticket.scale, scaler=self._scaler, hold=True)
         if unscaled:
-            if _entered_ticket(optimizer):
+            if entered_ticket(optimizer):
                 raise RuntimeError(
                     "a scaled backward pass ran after unscale_(). Unscale after the last one."
                 )
@@ -293,7 +199,7 @@ class GradScaler(torch.amp.GradScaler):
             if turn.stepped and unscaled and unscaled.narrow:
                 optimizer._ledger.declare((ticket,), unscaled.restore())
                 optimizer._ledger.note_step()
-        _tell_accelerate_of_skip(optimizer)
+        tell_accelerate_of_skip(optimizer)
         return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

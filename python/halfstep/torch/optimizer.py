@@ -45,10 +45,10 @@ class Options(TypedDict, total=False):
 
 
 class Observer(Protocol):
-    def on_backward(self, loss: Tensor) -> None:
+    def _on_backward(self, loss: Tensor) -> None:
         """Before `backward`'s pass, with the unscaled loss over its sample size."""
 
-    def after_step(self) -> None:
+    def _after_step(self) -> None:
         """When the report is ready, and before a collapse is raised."""
 
 
@@ -234,7 +234,7 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(sample_size, Tensor) and not 0 < sample_size < math.inf:
             raise ValueError(f"sample_size is {sample_size}. It must be a finite number above 0.")
         for observer in self._observers:
-            observer.on_backward(loss.detach().float() / sample_size)
+            observer._on_backward(loss.detach().float() / sample_size)
         scaler = self._active_scaler()
         with torch.enable_grad():
             if scaler is not None:
@@ -380,7 +380,7 @@ class Optimizer(torch.optim.Optimizer):
         if scaling.scaler is not None:
             scaling.scaler._note_step(self, advanced=not scaling.hold)
         for observer in list(self._observers):
-            observer.after_step()
+            observer._after_step()
         self._stepper.raise_collapse()
         return loss
 

@@ -12,8 +12,8 @@ from halfstep import _structs
 from halfstep._structs import new_job
 from halfstep.torch.batch import Batch, Settings
 from halfstep.torch.engine import Engine, as_bytes, has_kernels, is_capturing, read_struct
+from halfstep.torch.journal import Journal, Outcome
 from halfstep.torch.offload import Offload
-from halfstep.torch.reports import Journal, Outcome
 from halfstep.torch.roster import Roster
 from halfstep.torch.scaler import LossScaler
 from halfstep.torch.sharding import Shards, check_agreement, common_scale

@@ -6,7 +6,7 @@ from twin_runs import CPU, Run, assert_same_bits, no_waiting
 
 import halfstep.torch as hs
 from halfstep.torch import offload
-from halfstep.torch.reports import LAG
+from halfstep.torch.journal import LAG
 
 fp32, fp16, bf16 = torch.float32, torch.float16, torch.bfloat16
 STALL_CYCLES = 10**9  # about half a second

@@ -1,6 +1,5 @@
 import copy
 import math
-import pickle
 
 import pytest
 
@@ -15,9 +14,7 @@ def collapsing():
     return history
 
 
-@pytest.mark.parametrize(
-    "restore", [copy.deepcopy, lambda h: pickle.loads(pickle.dumps(h)), lambda h: History(bytes(h))]
-)
+@pytest.mark.parametrize("restore", [copy.deepcopy, lambda history: History(bytes(history))])
 def test_a_saved_history_gives_the_same_verdict_and_goes_its_own_way(restore):
     original = collapsing()
     restored = restore(original)

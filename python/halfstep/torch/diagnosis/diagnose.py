@@ -6,13 +6,13 @@ import math
 import torch
 from torch import nn
 
-from halfstep.torch.amp import unwrapped
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.sharding import is_dtensor
+from halfstep.torch.wrappers import unwrapped
 
 from . import findings, trial
 from .findings import Finding
-from .layers import Layer, measure_layers, underflowing
+from .layers import LayerFigures, measure_layers, underflowing
 from .passes import Closure, Pass, run_pass, usable_scale
 from .sandbox import Sandbox, sandbox
 from .spoiled import spoiled_buffers, spoiled_weight
@@ -77,7 +77,7 @@ class _Examination:
         finding = self._find_cause(layers)
         self._add_notes(finding)
         if isinstance(optimizer, Optimizer):
-            past = optimizer._stepper.journal.diagnosis()
+            past = optimizer._stepper.journal.history.diagnose()
             if past.verdict != "healthy":
                 self._notes.append(f"The run so far: {past.verdict}. {past.evidence}")
         return dataclasses.replace(
@@ -99,7 +99,7 @@ class _Examination:
                 self._notes.append(f"The model would not run in fp32 to compare with: {error}")
         return actual if actual.scale == 1 else self._run(1.0)
 
-    def _find_cause(self, layers: tuple[Layer, ...]) -> Finding:
+    def _find_cause(self, layers: tuple[LayerFigures, ...]) -> Finding:
         fault, exact = self._actual.fault, self._exact
         if self._spoiled is not None:
             return findings.bad_weights(self._spoiled)
@@ -116,7 +116,7 @@ class _Examination:
             return findings.scale_too_high(fault, self._actual.scale, usable, self._actual.terms)
         return self._find_silent_cause(layers)
 
-    def _find_silent_cause(self, layers: tuple[Layer, ...]) -> Finding:
+    def _find_silent_cause(self, layers: tuple[LayerFigures, ...]) -> Finding:
         """The gradients are finite, but may still be wrong."""
         actual, exact = self._actual, self._exact
         in_fp16 = torch.float16 in actual.trace.formats

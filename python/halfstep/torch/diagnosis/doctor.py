@@ -88,11 +88,11 @@ class Doctor:
         if optimizer is not None and self in optimizer._observers:
             optimizer._observers.remove(self)
 
-    def on_backward(self, loss: torch.Tensor) -> None:
+    def _on_backward(self, loss: torch.Tensor) -> None:
         if self._live is not None:
             self._loss = loss if self._loss is None else self._loss + loss
 
-    def after_step(self) -> None:
+    def _after_step(self) -> None:
         optimizer = self._optimizer()
         assert optimizer is not None
         journal = optimizer._stepper.journal
@@ -115,11 +115,11 @@ class Doctor:
         self._hopeless = self._hopeless + int(weight) if weight else 0
         if report is not None and (ending or self._hopeless >= 3 * self._patience):
             self._hopeless = 0
-            raise collapse(optimizer, self._story(report), self.agreed_finding())
+            raise collapse(optimizer, self._story(report), self._agreed_finding())
         if alarm:
             self._live = LiveTrace(self._model)
 
-    def agreed_finding(self) -> Finding | None:
+    def _agreed_finding(self) -> Finding | None:
         """The present trouble's, from the lowest rank that has one. Every rank must call this."""
         mine = self.finding if self._current else None
         if not is_distributed():

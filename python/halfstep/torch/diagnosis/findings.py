@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .layers import Layer, tabulate
+from .layers import LayerFigures, tabulate
 from .places import OUTSIDE
 from .trace import Fault, Kind, Peak
 from .values import FP16_LIMIT, format_name
@@ -30,7 +30,7 @@ class Finding:
     scale_helps: bool = False
     loss_scale: float | None = None  # one that was tried and works, if scale_helps
     summed_terms: int | None = None  # if the loss is a sum and not a mean
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[LayerFigures, ...] = ()
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -164,7 +164,7 @@ def scale_too_high(fault: Fault, scale: float, usable: float | None, terms: int)
     )
 
 
-def underflow(layer: Layer, scale: float, usable: float | None) -> Finding:
+def underflow(layer: LayerFigures, scale: float, usable: float | None) -> Finding:
     smallest = 2.0**-24
     evidence = (
         f"at a loss scale of {scale:g}, {layer.flushed:.0%} of its gradient flushes to zero; "

@@ -19,8 +19,8 @@ _NEGLIGIBLE_MASS = 0.01
 
 
 @dataclass(frozen=True)
-class Layer:
-    """Figures are None where there is nothing to measure."""
+class LayerFigures:
+    """How one layer stands. A figure is None where there is nothing to measure."""
 
     name: str
     activation: float | None  # the magnitude that came nearest to its format's limit
@@ -65,7 +65,7 @@ def underflowing(model: nn.Module, actual: Pass, exact: Pass) -> list[str]:
 
 def measure_layers(
     model: nn.Module, actual: Pass, exact: Pass, updates: dict[str, tuple[int, int]]
-) -> tuple[Layer, ...]:
+) -> tuple[LayerFigures, ...]:
     """`updates` has, by parameter, how many updates are lost and how many there are."""
     flushed = _flushed(model, actual, exact)
     lost, total = Counter[str](), Counter[str]()
@@ -78,7 +78,7 @@ def measure_layers(
         peaks[fault.where] = fault.peak()
     owners = (owner(model, name) for name in actual.gradients)
     return tuple(
-        Layer(
+        LayerFigures(
             name,
             *_headroom(forward.get(name)),
             *_headroom(backward.get(name)),
@@ -89,7 +89,7 @@ def measure_layers(
     )
 
 
-def tabulate(layers: Iterable[Layer]) -> str:
+def tabulate(layers: Iterable[LayerFigures]) -> str:
     rows = [("layer", "activation", "headroom", "gradient", "headroom", "flushed", "lost updates")]
     styles = (".3g", ".1f", ".3g", ".1f", ".0%", ".0%")
     for layer in layers:

@@ -27,7 +27,7 @@ _SKIPS_TOGETHER = 3
 
 
 @dataclass(frozen=True)
-class Preflight:
+class PreflightResult:
     """What the first updates did. Print it."""
 
     stable: bool
@@ -50,7 +50,7 @@ def preflight(
     updates: int = 10,
     max_warmup: int = 100,
     process_group: Any = None,
-) -> Preflight:
+) -> PreflightResult:
     """Says whether this model and lr are stable at the start, and if not, what was.
 
     Unstable means a NaN loss, a doubled loss, or skips that run together after calibration.
@@ -77,13 +77,15 @@ def preflight(
         usual, problem = trials.run(0.0)
         if problem is not None:
             advice = "The lr is not the cause. hs.diagnose(model, closure, optimizer) finds it."
-            return Preflight(False, f"even without updates, {problem}.", advice, None, None, usual)
+            return PreflightResult(
+                False, f"even without updates, {problem}.", advice, None, None, usual
+            )
         trials.bar = max(usual) + max(abs(max(usual)), max(usual) - min(usual), 1e-30)
         losses, problem = trials.run(1.0)
         if problem is None:
             course = f"the loss went from {losses[0]:.4g} to {losses[-1]:.4g}"
             evidence = f"in {updates} updates at lr {lr:g}, {course}."
-            return Preflight(True, evidence, "Nothing to change.", lr, None, losses)
+            return PreflightResult(True, evidence, "Nothing to change.", lr, None, losses)
         cut = next((cut for cut in _CUTS if trials.run(cut)[1] is None), None)
         warmups = _warmups(max_warmup)
         warmup = next((length for length in warmups if trials.run(1.0, length)[1] is None), None)
@@ -96,7 +98,7 @@ def preflight(
     elif warmups:
         advice += f" A warmup of {warmups[-1]} updates was not."
     lower = None if cut is None else lr * cut
-    return Preflight(False, f"at lr {lr:g}, {problem}.", advice, lower, warmup, losses)
+    return PreflightResult(False, f"at lr {lr:g}, {problem}.", advice, lower, warmup, losses)
 
 
 def _warmups(longest: int) -> list[int]:

@@ -150,10 +150,10 @@ class Recovery:
         model = self._model
         return model is not None and not self._always_spoiled.issuperset(spoiled_buffers(model))
 
-    def on_backward(self, loss: torch.Tensor) -> None:
+    def _on_backward(self, loss: torch.Tensor) -> None:
         self._loss = loss.sum() if self._loss is None else self._loss + loss.sum()
 
-    def after_step(self) -> None:
+    def _after_step(self) -> None:
         report, course = self._optimizer.report, self._course
         self._before_step()
         loss, norm, ruin = self._agree(report)
@@ -241,7 +241,7 @@ class Recovery:
         state = f"the state after step {self._good.step}" if self._good.step else "the first state"
         if course.unsettled >= self._max_rollbacks:
             doctors = (o for o in optimizer._observers if isinstance(o, Doctor))
-            finding = next((doctor.agreed_finding() for doctor in doctors), None)
+            finding = next((doctor._agreed_finding() for doctor in doctors), None)
             gave_up = f"Recovery gave up after {course.unsettled} rollbacks, and restored {state}"
             raise collapse(optimizer, f"{reason}. {gave_up}", finding)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from halfstep.history import History
 from halfstep.torch.optimizer import Optimizer
-from halfstep.torch.reports import Diagnosis, TrainingCollapsed
+from halfstep.torch.reports import TrainingCollapsed
 
 from .findings import Finding
 
@@ -18,11 +18,10 @@ def collapse(optimizer: Optimizer, headline: str, finding: Finding | None) -> Tr
         optimizer._stepper.raise_collapse()
     history = History(bytes(journal.history))
     history.add(gave_up=True)
-    found = history.diagnose()
-    diagnosis = Diagnosis(found.verdict, found.first_bad_step, found.evidence, found.advice)
+    diagnosis = history.diagnose()
     lines = [f"halfstep: step={optimizer.report.step} collapsed: {headline}."]
     if finding is None:
-        lines += [f"Verdict: {found.verdict}. {found.evidence}", found.advice]
+        lines += [f"Verdict: {diagnosis.verdict}. {diagnosis.evidence}", diagnosis.advice]
     else:
         lines.append(str(finding))
         diagnosis = replace(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep.torch.amp import unwrapped
 from halfstep.torch.optimizer import Optimizer
+from halfstep.torch.wrappers import unwrapped
 
 from .sandbox import parameters_of
 

@@ -8,10 +8,10 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from torch import Tensor
 
-from halfstep.torch.amp import unwrapped
 from halfstep.torch.frameworks.driver import Driver
 from halfstep.torch.norms import clip_grad_norm_
 from halfstep.torch.optimizer import Optimizer
+from halfstep.torch.wrappers import unwrapped
 
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.torch.amp import GradScaler, unwrapped
+from halfstep.torch.amp import GradScaler
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.scaler import LossScaler
+from halfstep.torch.wrappers import unwrapped
 
 
 def overrides(hooked: Iterable[object], hook: str, packages: tuple[str, ...]) -> bool:
@@ -111,7 +112,7 @@ class Driver:
             self.scaler.update()
         for optimizer in self.optimizers:
             for observer in optimizer._observers:
-                observer.on_backward(loss.detach().float())
+                observer._on_backward(loss.detach().float())
 
     def unscale(self, optimizer: Optimizer) -> None:
         """For code that looks at the gradients. It may be called again."""

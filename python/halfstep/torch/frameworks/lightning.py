@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep.torch.amp import unwrapped
 from halfstep.torch.frameworks.driver import Driver, overrides
 from halfstep.torch.schedule import HoldOnSkip
+from halfstep.torch.wrappers import unwrapped
 
 _PACKAGES = ("lightning", "pytorch_lightning")
 _PLAIN_STEPS = ("Precision.optimizer_step", "MixedPrecision.optimizer_step")

@@ -13,7 +13,7 @@ from .plan import Fill, Role, count_layers, plan_embedding, plan_layers, plan_li
 
 
 @dataclass(frozen=True)
-class Summary:
+class TFixupSummary:
     """What `tfixup_` did. Print it."""
 
     encoder_layers: int
@@ -48,7 +48,7 @@ def tfixup_(
     *,
     output_projection: nn.Module | None = None,
     roles: Mapping[str, str] | None = None,
-) -> Summary:
+) -> TFixupSummary:
     """Initialises a Transformer by T-Fixup and removes its LayerNorms, in place.
 
     Call it before making the optimizer. The values follow `torch.manual_seed`. If it raises, the
@@ -97,7 +97,9 @@ def tfixup_(
         if fill.role <= Role.EMBEDDING and fill.factor == 1
     }
     removed = tuple(layout.named("norm"))
-    return Summary(depths["encoder"], depths["decoder"], gains, removed, untouched, tuple(notes))
+    return TFixupSummary(
+        depths["encoder"], depths["decoder"], gains, removed, untouched, tuple(notes)
+    )
 
 
 def tfixup_restore_(model: nn.Module, *, roles: Mapping[str, str] | None = None) -> nn.Module:

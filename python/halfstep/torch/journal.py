@@ -1,0 +1,196 @@
+"""What each step did: reading it from the device, logging it, and raising on a collapse."""
+
+import ctypes
+import logging
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _native, _structs
+from halfstep.history import History
+from halfstep.torch.engine import Board, read_struct
+from halfstep.torch.reports import Report, TrainingCollapsed
+from halfstep.torch.sharding import ranks_at_fault
+
+logger = logging.getLogger("halfstep")
+
+# A GPU's report is looked at this many steps later, when it has long arrived. The number is fixed
+# so that every rank raises in the same step.
+LAG = 4
+
+_REASONS = {
+    _structs.SKIPPED_NONFINITE: "a gradient is NaN or infinite",
+    _structs.SKIPPED_UNSCALING: "a gradient is beyond fp32 once unscaled",
+    _structs.SKIPPED_TOO_LARGE: "a gradient is too large for a moment to hold; set max_grad_norm",
+}
+
+
+def _listed(names: Sequence[object]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return "; ".join(map(str, names[:3])) + more
+
+
+def _explained(report: Report) -> str:
+    where = f", in {_listed(report.nonfinite)}" if report.nonfinite else ""
+    return f"{report.reason}{where}" + (
+        f", on rank {_listed(report.ranks)}" if report.ranks else ""
+    )
+
+
+def _record(history: History, report: Report, board: Board) -> tuple[Any, Any, float]:
+    """Adds the step. Returns its norm and its scale, each of which may be None, and sample size."""
+    factor = abs(board.report.grad_factor)
+    sample_size = 1 / factor if factor > 0 else 1.0
+    scale = report.loss_scale if board.loss_scale > 0 else None
+    unscanned = math.isnan(report.grad_norm) and not report.skipped
+    norm = None if unscanned else report.grad_norm
+    gave_up = bool(board.report.collapsed)
+    history.add(report.step, None, norm, scale, sample_size, report.skipped, gave_up=gave_up)
+    return norm, scale, sample_size
+
+
+class Outcome:
+    """A step's boards, the deciding device's first, on their way to the host."""
+
+    def __init__(self, boards: list[Tensor], names: list[str], answer: Tensor | None) -> None:
+        self.boards, self.names, self.answer = boards, names, answer
+        self._arrivals: list[Any] = []
+
+    def _fetch(self, source: Tensor) -> Tensor:
+        if not source.is_cuda:
+            return source.clone()
+        host = torch.empty_like(source, device="cpu", pin_memory=True)
+        host.copy_(source, non_blocking=True)
+        self._arrivals.append(torch.cuda.current_stream(source.device).record_event())
+        return host
+
+    def copied(self) -> "Outcome":
+        """A copy that later steps do not overwrite. It waits for no GPU."""
+        copy = Outcome([], self.names, None)
+        copy.boards = [copy._fetch(board) for board in self.boards]
+        copy.answer = None if self.answer is None else copy._fetch(self.answer)
+        return copy
+
+    def read(self) -> tuple[Report, Board]:
+        for arrival in self._arrivals:
+            arrival.synchronize()
+        heads = [read_struct(Board, board) for board in self.boards]
+        decision = heads[0].report
+        skipped = decision.outcome != _structs.APPLIED
+        report = Report(
+            step=decision.attempt,
+            skipped=skipped,
+            reason=_REASONS.get(decision.outcome),
+            grad_norm=decision.grad_norm,
+            loss_scale=heads[0].loss_scale or 1.0,
+            nonfinite=self._at_fault(decision) if skipped else [],
+            ranks=ranks_at_fault(self.answer) if skipped and self.answer is not None else [],
+            saturated=sum(head.report.saturated for head in heads),
+            consecutive_skips=decision.consecutive_skips,
+            at_floor=bool(decision.at_floor),
+        )
+        return report, heads[0]
+
+    def _at_fault(self, decision: _structs.Report) -> list[str]:
+        address, size = ctypes.addressof(decision), ctypes.sizeof(_structs.TensorReport)
+        starts = [board.data_ptr() + ctypes.sizeof(Board) for board in self.boards]
+        return [
+            name
+            for i, name in enumerate(self.names)
+            if any(_native.at_fault(address, start + i * size) for start in starts)
+        ]
+
+
+class Journal:
+    """Takes outcomes in order, and keeps the run's history."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self._waiting: deque[Outcome] = deque()
+        self._last: Report | None = None
+        self._saturating = False
+        self.collapse: Report | None = None  # found, and not yet raised
+        self.captured: Outcome | None = None  # a graph's replays write these boards unseen
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.boards[0].is_cuda:
+            self._waiting.append(outcome.copied())
+            self.catch_up(LAG)
+        else:
+            on_host = all(board.is_cpu for board in outcome.boards)
+            self._enter(*(outcome if on_host else outcome.copied()).read())
+
+    def catch_up(self, lag: int = 0) -> None:
+        while len(self._waiting) > lag:
+            self._enter(*self._waiting.popleft().read())
+
+    def forget_waiting(self) -> None:
+        """For a run that has been rolled back or replaced."""
+        self._waiting.clear()
+        self.collapse = None
+
+    def latest(self) -> Report | None:
+        """Reading ahead logs and raises nothing, since perhaps only one rank does it."""
+        if self.captured is not None:
+            return self._read_replayed(self.captured)
+        return self._waiting[-1].read()[0] if self._waiting else self._last
+
+    def whole_history(self) -> History:
+        """A copy with the steps that are still waiting, read ahead as `latest` reads."""
+        history = History(bytes(self.history))
+        for outcome in self._waiting:
+            _record(history, *outcome.read())
+        return history
+
+    def _read_replayed(self, captured: Outcome) -> Report:
+        self.catch_up()
+        report, board = captured.copied().read()
+        if self._last is None or report.step != self._last.step:
+            self._enter(report, board)
+        if board.progress.collapsed_at:
+            self.collapse = report
+        return report
+
+    def _enter(self, report: Report, board: Board) -> None:
+        norm, scale, sample_size = _record(self.history, report, board)
+        self._last = report
+        if board.report.collapsed:
+            self.collapse = report
+
+        calibrating = scale is not None and board.progress.applied == 0
+        level = logging.WARNING if report.skipped and not calibrating else logging.DEBUG
+        if logger.isEnabledFor(level):
+            line = f"step={report.step} skipped={report.skipped:d}"
+            line += "" if norm is None else f" grad_norm={norm:g}"
+            line += "" if scale is None else f" loss_scale={scale:.9g}"
+            line += f" sample_size={sample_size:g}"
+            logger.log(
+                level, "halfstep: %s%s", line, f" ({_explained(report)})" if report.skipped else ""
+            )
+        if report.saturated and not self._saturating:
+            logger.warning(
+                "halfstep: %d weights or moments were held at their format's limit in step %d.",
+                report.saturated,
+                report.step,
+            )
+        if not report.skipped:
+            self._saturating = report.saturated > 0
+
+    def raise_collapse(self) -> None:
+        report = self.collapse
+        if report is None:
+            return
+        self.catch_up()  # or else each step that is still waiting would raise again
+        self.collapse = None
+        found = self.history.diagnose()
+        why = f" Last, {_explained(report)}." if report.skipped else ""
+        raise TrainingCollapsed(
+            f"halfstep: step={report.step} collapsed after {report.consecutive_skips} skipped "
+            f"steps in a row.{why}\nVerdict: {found.verdict}. {found.evidence}\n{found.advice}\n"
+            "hs.diagnose(model, closure, opt) finds the module at fault.",
+            found,
+        )
