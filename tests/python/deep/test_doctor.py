@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 import transformers
-from small_models import build, step
+from small_models import Case, build, step
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import halfstep.torch as hs
@@ -105,6 +105,44 @@ def test_a_run_whose_scale_settles_again_goes_on():
     assert not optimizer.report.skipped
     assert doctor.finding is not None
     assert not any(module._forward_hooks for module in case.model.modules())
+
+
+def loss_in_fp16(case):
+    """Its loss function makes NaN of an overflow, since it works in the model's format."""
+    logits = case.model(case.features).flatten(0, 1)
+    return case.weight * torch.nn.functional.cross_entropy(logits, torch.arange(24) % 12).float()
+
+
+@pytest.mark.parametrize("loss_of", [Case.loss, loss_in_fp16])
+def test_a_huge_finite_loss_is_left_to_find_its_scale(loss_of):
+    case = build("mlp")
+    case.weight = 2.0**30
+    optimizer = hs.AdamW(case.model.parameters())
+    doctor = hs.Doctor(case.model, optimizer)
+    for _ in range(40):
+        optimizer.backward(loss_of(case))
+        optimizer.multiply_grads(1 / case.weight)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert not optimizer.report.skipped
+    assert doctor.finding.cause != "invalid-operation"
+    assert "sample size" in doctor.finding.advice
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "cause"),
+    [
+        (lambda case: loss_in_fp16(case) * 1e20, "gradient-explosion"),
+        (lambda case: (case.model(case.features) * 0).abs().sqrt().sum() + 3, "invalid-operation"),
+    ],
+)
+def test_a_finite_loss_that_no_scale_suits_is_stopped_with_its_cause(loss_of, cause):
+    case, optimizer, _ = started()
+    case.loss = lambda: loss_of(Case(case.model, case.features, "", ""))
+    optimizer.scaler.load_state_dict(optimizer.scaler.state_dict() | {"scale": 4.0})
+    error, taken = until_collapse(case, optimizer)
+    assert error.diagnosis.cause == cause
+    assert taken <= 20
 
 
 def test_a_loop_that_ends_while_traced_leaves_nothing_on():

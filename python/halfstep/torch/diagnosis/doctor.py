@@ -75,6 +75,7 @@ class Doctor:
         self._calls = self._troubled = self._hopeless = 0
         self._good_updates = 0  # before the present trouble
         self._alarm = self._current = False  # `finding` belongs to the present trouble
+        self._calibrating = False  # there has been no update, and the scale is still falling
         self._seen: Report | None = None
         inner._observers.append(self)
         weakref.finalize(inner, _close, weakref.ref(self))
@@ -135,6 +136,7 @@ class Doctor:
 
     def _watch(self, optimizer: Optimizer, report: Report) -> None:
         """The healthy path: a few comparisons."""
+        fell = self._seen is not None and report.loss_scale < self._seen.loss_scale
         self._seen = report
         leapt = not report.skipped and self._levels.leap(None, report.grad_norm) is not None
         if leapt and self._troubled >= _LONGEST_LEAP and not self._exploded(report):
@@ -146,9 +148,10 @@ class Doctor:
         if not self._troubled:
             self._good_updates = max(0, optimizer._stepper.progress.applied - leapt)
         self._troubled += 1
-        calibrating = self._good_updates == 0 and report.loss_scale > 1
+        self._calibrating = self._good_updates == 0 and fell
+        starting = self._good_updates == 0 and report.loss_scale > 1
         self._alarm = leapt or self._troubled >= (
-            _CALIBRATION_SKIPS if calibrating else _SKIPS_TOGETHER
+            _CALIBRATION_SKIPS if starting else _SKIPS_TOGETHER
         )
 
     def _exploded(self, report: Report) -> bool:
@@ -160,7 +163,7 @@ class Doctor:
         fault = live.close()
         finding: Finding | None
         if fault is not None and report.skipped:
-            finding = self._explain(fault, report, loss is not None and bool(loss.isnan().any()))
+            finding = self._explain(fault, report, 0.0 if loss is None else loss.abs().max().item())
         elif self._alarm and math.isfinite(report.grad_norm):
             finding = self._explain_leap(live.trace, report)
         else:
@@ -173,13 +176,18 @@ class Doctor:
         self.finding, self._current = finding, True
         if finding.cause in _NO_SCALE_HELPS:
             return 3
-        return finding.cause == "gradient-explosion" and (report.skipped or self._exploded(report))
+        # A loss that is huge from the start, such as a sum, trains once the scale is low enough.
+        exploding = finding.cause == "gradient-explosion" and not self._calibrating
+        return exploding and (report.skipped or self._exploded(report))
 
-    def _explain(self, fault: Fault, report: Report, nan_loss: bool) -> Finding:
+    def _explain(self, fault: Fault, report: Report, loss: float) -> Finding:
         if fault.kind == Kind.INPUT and (name := spoiled_weight(self._model)):
             return findings.bad_weights(name)  # FSDP computes with copies of the weights
         if fault.where == OUTSIDE and fault.backward:
-            if nan_loss or (fault.kind == Kind.INVALID and report.loss_scale <= 1):
+            # An overflow inside the loss function comes out as NaN too, unless the loss is modest.
+            modest = loss * report.loss_scale < math.sqrt(torch.finfo(fault.dtype).max)
+            invalid = fault.kind == Kind.INVALID and report.loss_scale <= 1 and modest
+            if invalid or math.isnan(loss):
                 return findings.bad_loss()
         elif not (fault.kind == Kind.OVERFLOW and fault.backward):
             return findings.scale_cannot_help(fault)

@@ -10,9 +10,10 @@ from .places import OUTSIDE
 from .trace import Fault, Kind, Peak
 from .values import FP16_LIMIT, format_name
 
-SMALLER_UPDATES = (
-    "Go back to earlier weights and cut the lr: hs.Recovery does both, and hs.preflight finds a "
-    "stable lr. Clipping or a lower loss scale will not stop it."
+_DIVERGED = (
+    "If training began well, it has diverged. Go back to earlier weights and cut the lr: "
+    "hs.Recovery does both, and hs.preflight finds a stable lr. Clipping or a lower loss scale "
+    "will not stop it."
 )
 
 
@@ -88,7 +89,7 @@ def scale_cannot_help(fault: Fault) -> Finding:
             fault.value,
         )
     words, limit = _overflow(fault)
-    advice = f"If training began well, it has diverged. {SMALLER_UPDATES}"
+    advice = _DIVERGED
     if fault.dtype == torch.float16:
         advice += " If it overflows from the first step, use bf16."
     return Finding(
@@ -135,7 +136,8 @@ def explosion(first: Peak, size: str) -> Finding:
         "gradient-explosion",
         first.where,
         " ".join(filter(None, (f"{evidence}{limit}.", size, "A lower loss scale only hides it."))),
-        SMALLER_UPDATES,
+        f"{_DIVERGED} If it is so from the first step, the loss is too large: divide it by its "
+        "sample size before backward, or normalise the targets.",
         first.operation,
         first.value,
         FP16_LIMIT,
