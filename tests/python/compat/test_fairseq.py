@@ -174,9 +174,19 @@ def test_a_true_collapse_stops_with_a_diagnosis(sample_size, threshold, fatal):
     assert_same(params, before)
 
 
-def test_gradients_that_only_stop_overflowing_by_vanishing_are_a_collapse():
+def test_one_batch_without_gradient_at_a_very_low_scale_is_no_collapse():
+    (p,) = parameters(torch.float16, [(4,)])
+    opt = build([p], fp16_init_scale=2.0**-16)
+    sizes = (1e9, math.inf, 0, 1e9)
+    norms = [fairseq_update(opt, lambda s=size: p.float().sum() * s, 2**18) for size in sizes]
+    assert [norm is not None for norm in norms] == [True, False, False, True]
+    assert opt.scaler.loss_scale == 2.0**-17
+
+
+@pytest.mark.parametrize("floor", [1e-4, 1e-9, 0])
+def test_gradients_that_only_stop_overflowing_by_vanishing_are_a_collapse(floor):
     p = torch.nn.Parameter(torch.zeros(4, dtype=torch.float16))
-    opt = build([p])
+    opt = build([p], min_loss_scale=floor)
 
     def run():
         for _ in range(50):

@@ -28,6 +28,7 @@ else:
         FairseqOptimizer = object
 
 _TOLERANCE_KEY = "fairseq_tolerance"
+_VERY_LOW_SCALE = 1e-4  # fairseq's default floor
 
 
 @dataclass
@@ -174,9 +175,10 @@ class FP16Optimizer(FairseqOptimizer):
 
     def _check_overflow(self, scaler: Scaler, stored_norm: float) -> None:
         # Far enough down, a diverged model's gradients stop overflowing only by all becoming 0.
+        # One batch may also have no gradient, so that is a skip, and only a run of them is fatal.
         vanished = (
             stored_norm == 0
-            and self._scale() <= scaler.min_loss_scale
+            and self._scale() <= max(scaler.min_loss_scale, _VERY_LOW_SCALE)
             and self.optimizer._stepper.progress.consecutive_skips > 0
         )
         if math.isfinite(stored_norm) and not vanished:

@@ -52,17 +52,18 @@ class Scaler:
         settings["growth_interval"] = self.scale_window
         self._library.load_state_dict(self._library.state_dict() | settings)
 
-    def _expect_overflow(self, factor: float, hopeless: bool) -> bool:
+    def _expect_overflow(self, factor: float, vanished: bool) -> bool:
         """Sets the library's scaler up for an overflow. Returns whether that one is fatal.
 
         `factor` is the deferred 1 / sample size. Summing over the samples used up that much of the
-        scale's range, so --min-loss-scale is judged on scale / factor.
+        scale's range, so --min-loss-scale is judged on scale / factor. If the gradients have
+        `vanished`, the scale stays.
         """
         factor = abs(factor) or 1.0
         self._overflows += 1
-        tolerated = self._overflows / (self._attempts + 1) < self.tolerance
+        tolerated = vanished or self._overflows / (self._attempts + 1) < self.tolerance
         lowered = max(self.loss_scale / self.scale_factor, self.threshold or 0.0)
-        fatal = hopeless or (not tolerated and lowered <= self.min_loss_scale * factor)
+        fatal = not tolerated and lowered <= self.min_loss_scale * factor
         self._set(
             hysteresis=2 if tolerated or fatal else 1,
             tolerated_overflows=0,
