@@ -214,6 +214,12 @@ def test_lightnings_own_bar_is_read():
     assert outcome(log) == ("nan-loss", 30)
 
 
+@pytest.mark.parametrize("given", [{}, {"loss": "loss1"}])
+def test_printed_names_that_differ_only_in_a_digit_are_kept_apart(given):
+    log = "".join(f"step {i} loss1 2.{i}\nstep {i} loss2 9.{i}\n" for i in range(1, 6))
+    assert [record[LOSS] for record in read(log, **given).series] == [2.1, 2.2, 2.3, 2.4, 2.5]
+
+
 def test_unusual_names_can_be_given():
     table = "Wall time,T,Value\n1.5,10,2.0\n2.5,20,nan\n"
     assert outcome(table, step="T", loss="Value") == ("nan-loss", 20)
