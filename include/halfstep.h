@@ -10,9 +10,13 @@
  * marked "on the device" point into the memory of the context's device, which for a CPU context is
  * ordinary memory. Buffers need only the alignment of their element type.
  *
- * Growth. Descriptions carry their size, and only gain fields whose zero keeps the old behaviour.
- * Data that may live on a device has a fixed size with reserved words. Enumerators keep their
- * numbers.
+ * Messages. A call with a context leaves its message there (halfstep_message). One without takes a
+ * `message`, which is NULL or has HALFSTEP_MESSAGE_SIZE bytes.
+ *
+ * Growth. Descriptions carry their size (a job, that of its groups and tensors), and only gain
+ * fields whose zero keeps the old behaviour. A call that takes a group or tensor without a job
+ * reads a later field only where a later option, flag or format asks for it. Other structs have a
+ * fixed size: leave their reserved words zero. Enumerators keep their numbers, and more may come.
  */
 #ifndef HALFSTEP_H
 #define HALFSTEP_H
@@ -44,6 +48,8 @@ typedef enum halfstep_status {
     HALFSTEP_COLLAPSED = 5     /* skipped max_consecutive_skips times in a row; the report is set */
 } halfstep_status;
 
+enum { HALFSTEP_MESSAGE_SIZE = 512 };
+
 /* The library's version, which may be newer than HALFSTEP_VERSION. */
 HALFSTEP_API const char *halfstep_version(void);
 
@@ -74,10 +80,8 @@ static inline halfstep_options halfstep_options_defaults(void)
     return options;
 }
 
-enum { HALFSTEP_MESSAGE_SIZE = 512 };
-
 /* Creates a context, to be freed by halfstep_destroy. NULL options mean the defaults. On failure
- * *context is NULL, and `message` (NULL, or HALFSTEP_MESSAGE_SIZE bytes) says why.
+ * *context is NULL, and `message` says why.
  * A CPU context stays usable in a forked child, where it starts new threads. */
 HALFSTEP_API halfstep_status halfstep_create(const halfstep_options *options,
                                              halfstep_context **context, char *message);
@@ -132,8 +136,8 @@ enum {
 /* One dense run of elements; all its buffers hold them in the same order. State starts as zero
  * bytes, in every format: a zeroed master takes its value from the weight.
  *
- * A tensor that is listed twice in a group is stepped once. Any other overlap with a buffer that
- * the step writes is refused. halfstep_scan reads only name, size, grad_type, flags and grad. */
+ * A tensor that is listed twice in a group, with its weight, counts once. Any other overlap with a
+ * weight or its state is refused. halfstep_scan needs only size, grad_type and grad. */
 typedef struct halfstep_tensor {
     const char *name; /* for messages; may be NULL */
     uint64_t size;    /* in elements, at most 2^48 */
@@ -181,11 +185,7 @@ enum {
  *     "lion"               1                       beta1, beta2
  *     "sgd"                1, or 0 if no momentum  momentum, dampening
  *
- * "adamw" is "adam" with HALFSTEP_DECOUPLED_DECAY always on.
- *
- * "undo_adam" takes back, to rounding, an update by "adam" without amsgrad. Give it the same
- * gradient and settings. It counts a step as every rule does, so lower *steps by one both before
- * and after. */
+ * "adamw" is "adam" with HALFSTEP_DECOUPLED_DECAY always on. */
 typedef struct halfstep_group {
     const char *rule;
     uint64_t options;
@@ -201,23 +201,23 @@ typedef struct halfstep_group {
     size_t tensor_count;
 } halfstep_group;
 
-/* For bindings; C callers use halfstep_group_defaults. */
+/* For bindings; C callers use halfstep_group_of. */
 HALFSTEP_API void halfstep_group_init(halfstep_group *group, size_t group_size, const char *rule);
 
-/* A group with no tensors and the rule's customary settings: PyTorch's, or its authors'. An unknown
- * rule is refused when the group is first used. */
-static inline halfstep_group halfstep_group_defaults(const char *rule)
+/* A group with the rule's customary settings: PyTorch's, or its authors'. An unknown rule is
+ * refused when the group is first used. */
+static inline halfstep_group halfstep_group_of(const char *rule, const halfstep_tensor *tensors,
+                                               size_t tensor_count)
 {
     halfstep_group group;
     halfstep_group_init(&group, sizeof group, rule);
+    group.tensors = tensors;
+    group.tensor_count = tensor_count;
     return group;
 }
 
 /* How many moments the group's tensors need; -1 for an unknown rule. */
 HALFSTEP_API int halfstep_moment_count(const halfstep_group *group);
-
-/* The rules that train, by name; NULL past the last. */
-HALFSTEP_API const char *halfstep_rule_name(size_t index);
 
 /* ---- Loss scaler ----------------------------------------------------------------------------- */
 
@@ -311,12 +311,12 @@ enum {
     /* Drop the scan if nothing needs it (no clipping, no loss scale). The step then never skips
      * for its gradients; an element whose gradient is unusable stays put, and counts as saturated.
      */
-    HALFSTEP_NO_CHECK = 1 << 0,
+    HALFSTEP_NO_FINITE_CHECK = 1 << 0,
     /* The scaler serves several jobs: note the outcome, and leave it to halfstep_advance_scaler. */
     HALFSTEP_HOLD_SCALER = 1 << 1
 };
 
-/* Everything that a step reads and writes. Start from halfstep_job_defaults(). */
+/* Everything that a step reads and writes. Start from halfstep_job_of. */
 typedef struct halfstep_job {
     size_t struct_size, group_size, tensor_size;
     const halfstep_group *groups;
@@ -327,7 +327,7 @@ typedef struct halfstep_job {
     double grad_factor;            /* deferred, such as 1 / sample size */
     int64_t max_consecutive_skips; /* at least 1 */
     uint64_t seed;                 /* of rounding noise */
-    uint64_t flags;                /* HALFSTEP_NO_CHECK, HALFSTEP_HOLD_SCALER */
+    uint64_t flags;                /* HALFSTEP_NO_FINITE_CHECK, HALFSTEP_HOLD_SCALER */
     void *stream;                  /* a cudaStream_t; the CPU ignores it */
 
     /* On the device. All but progress may be NULL. */
@@ -339,13 +339,15 @@ typedef struct halfstep_job {
     halfstep_tensor_report *tensor_reports; /* one for each tensor of each group, in order */
 } halfstep_job;
 
-static inline halfstep_job halfstep_job_defaults(void)
+/* A job with no clipping and no scaler, which collapses after 50 skips in a row. */
+static inline halfstep_job halfstep_job_of(const halfstep_group *groups, size_t group_count,
+                                           halfstep_progress *progress)
 {
     /* clang-format off */
     halfstep_job job = {
-        sizeof job, sizeof(halfstep_group), sizeof(halfstep_tensor), NULL, 0,
+        sizeof job, sizeof(halfstep_group), sizeof(halfstep_tensor), groups, group_count,
         0.0, 1e-6, 1.0, 50, 0, 0, NULL,
-        NULL, NULL, NULL, NULL, NULL, NULL};
+        progress, NULL, NULL, NULL, NULL, NULL};
     /* clang-format on */
     return job;
 }
@@ -367,7 +369,7 @@ HALFSTEP_API halfstep_status halfstep_scan(halfstep_context *context, const half
 
 /* Sets *report, and advances the job's progress and scaler. It does not read the groups. Equal
  * totals and state give equal reports on every rank. `totals` may be NULL where
- * HALFSTEP_NO_CHECK drops the scan. */
+ * HALFSTEP_NO_FINITE_CHECK drops the scan. */
 HALFSTEP_API halfstep_status halfstep_decide(halfstep_context *context, const halfstep_job *job,
                                              const halfstep_totals *totals,
                                              halfstep_report *report);
@@ -390,7 +392,8 @@ typedef enum halfstep_part {
     HALFSTEP_WEIGHT = 3 /* with its master: the value that the next step would start from */
 } halfstep_part;
 
-/* Widens one part of a tensor into tensor->size floats. Only that part's buffers need be set. */
+/* Widens one part of a tensor into tensor->size floats. Only that part's buffers need be set,
+ * and `values`, here and below, must not overlap them. */
 HALFSTEP_API halfstep_status halfstep_read(halfstep_context *context, const halfstep_tensor *tensor,
                                            halfstep_part part, float *values);
 
@@ -422,9 +425,9 @@ enum {
 /* What is known of one step, or of the steps since the last line of a log. If the step count leaves
  * skipped steps out, give their records no step, and say that the others skipped 0. */
 typedef struct halfstep_record {
-    size_t struct_size;
+    size_t struct_size; /* sizeof(halfstep_record) */
     uint64_t flags;
-    int64_t step; /* 0 to 2^53 */
+    int64_t step;
     double loss;
     double grad_norm; /* unscaled, before clipping */
     double loss_scale;
@@ -461,16 +464,15 @@ typedef struct halfstep_diagnosis {
     uint64_t reserved[8];
 } halfstep_diagnosis;
 
-/* Adds the run's next record, in constant time. HALFSTEP_INVALID, with nothing changed, for a NULL
- * pointer, a short struct_size, or a step, skipped or span outside 0 to 2^53. */
+/* Adds the run's next record, in constant time. Its step, skipped and span are 0 to 2^53. */
 HALFSTEP_API halfstep_status halfstep_history_add(halfstep_history *history,
-                                                  const halfstep_record *record);
+                                                  const halfstep_record *record, char *message);
 
 /* Adds a step from its report, tagged with its attempt. Both pointers are to host memory, and
  * `loss` (unscaled) may be NULL. */
 HALFSTEP_API halfstep_status halfstep_history_add_report(halfstep_history *history,
                                                          const halfstep_report *report,
-                                                         const double *loss);
+                                                         const double *loss, char *message);
 
 /* The tags that a later diagnosis could still cite, so that the caller may forget the others.
  * Writes up to HALFSTEP_MAX_TAGS, and returns how many. */
@@ -498,7 +500,7 @@ typedef enum halfstep_role {
 
 /* One separate matrix: split a packed projection into its three. */
 typedef struct halfstep_tfixup {
-    size_t struct_size;
+    size_t struct_size; /* sizeof(halfstep_tfixup) */
     halfstep_role role;
     halfstep_stack stack;
     uint64_t layers; /* of that stack, not of the other */
@@ -510,8 +512,7 @@ typedef struct halfstep_tfixup {
  * description is invalid. */
 HALFSTEP_API double halfstep_tfixup_gain(const halfstep_tfixup *tensor);
 
-/* Fills `size` floats in host memory. They are a function of the description, seed and index.
- * On failure `message` (NULL, or HALFSTEP_MESSAGE_SIZE bytes) says why. */
+/* Fills `size` floats in host memory. They are a function of the description, seed and index. */
 HALFSTEP_API halfstep_status halfstep_tfixup_fill(const halfstep_tfixup *tensor, uint64_t seed,
                                                   float *values, uint64_t size, char *message);
 

@@ -45,6 +45,4 @@ endforeach()
 add_library(halfstep::halfstep ALIAS halfstep)
 add_library(halfstep::static ALIAS halfstep_static)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
-  add_subdirectory(cuda)
-endif()
+add_subdirectory(cuda)

@@ -58,6 +58,6 @@ if(HALFSTEP_TEST_SIMDE)
   endforeach()
 endif()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt AND NOT CMAKE_CROSSCOMPILING)
+if(NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(cuda)
 endif()

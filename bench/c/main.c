@@ -128,20 +128,16 @@ static double time_step(halfstep_context *context, const halfstep_job *job)
 static void run_row(const bench *b, row r)
 {
     halfstep_context *context = b->contexts[r.target];
-    halfstep_group group = halfstep_group_defaults(rules[r.rule].library_name);
+    halfstep_group group =
+        halfstep_group_of(rules[r.rule].library_name, b->tensors.tensors, b->tensors.count);
     group.options |= rules[r.rule].options;
     group.weight_decay = 0.01;
     if (strcmp(group.rule, "sgd") == 0)
         group.momentum = 0.9;
-    group.tensors = b->tensors.tensors;
-    group.tensor_count = b->tensors.count;
     halfstep_progress progress = {0};
-    halfstep_job job = halfstep_job_defaults();
-    job.groups = &group;
-    job.group_count = 1;
-    job.progress = &progress;
+    halfstep_job job = halfstep_job_of(&group, 1, &progress);
     job.max_grad_norm = b->checked ? 1 : 0;
-    job.flags = b->checked ? 0 : HALFSTEP_NO_CHECK;
+    job.flags = b->checked ? 0 : HALFSTEP_NO_FINITE_CHECK;
 
     const int moments = halfstep_moment_count(&group);
     model_reset(&b->tensors, context, &formats[r.format], moments);

@@ -59,18 +59,13 @@ static void describe_job(run *r)
             .steps = &r->tensor_steps[i],
         };
     }
-    r->group = halfstep_group_defaults("adamw");
-    r->group.tensors = r->tensors;
-    r->group.tensor_count = TENSOR_COUNT;
+    r->group = halfstep_group_of("adamw", r->tensors, TENSOR_COUNT);
 
     /* The run is short, so the scale starts high, finds its level, and soon probes upward again. */
     r->scaler = halfstep_dynamic_scaler(0x1p24F);
     r->scaler.growth_interval = 200;
 
-    r->job = halfstep_job_defaults();
-    r->job.groups = &r->group;
-    r->job.group_count = 1;
-    r->job.progress = &r->progress;
+    r->job = halfstep_job_of(&r->group, 1, &r->progress);
     r->job.scaler = how->scales_loss ? &r->scaler : NULL;
 }
 

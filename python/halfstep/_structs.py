@@ -126,6 +126,6 @@ def to_plain(struct: Structure) -> dict[str, Any]:
 
 
 def new_job() -> Job:
-    """As halfstep_job_defaults."""
+    """As halfstep_job_of."""
     sizes = (sizeof(kind) for kind in (Job, Group, Tensor))
     return Job(*sizes, clip_eps=1e-6, grad_factor=1.0, max_consecutive_skips=50)

@@ -1,4 +1,4 @@
-#include "blowup.h"
+#include "diagnosis/blowup.h"
 
 #include <math.h>
 
@@ -17,9 +17,8 @@ static bool leapt(const trend *norm, double to)
 void halfstep_blowup_add(blowup *watch, const point *loss, const point *log_norm)
 {
     if (log_norm) {
-        if (watch->norm.high == 0) {
+        if (watch->norm.high == 0)
             watch->loss_at_onset = watch->loss.level;
-        }
         halfstep_trend_add(&watch->norm, *log_norm, log(3.0),
                            halfstep_trend_risen(&watch->norm, log(1000.0)));
     }
@@ -45,15 +44,12 @@ static double units_to_rise(const blowup *watch)
     bool was_quiet = loss->noise <= 0.05 * loss->level && loss->settled >= 3 &&
                      loss->high <= 3 * loss->settled; /* or the quiet was too brief to trust */
     bool was_steady = loss->settled >= 10 && loss->noise <= 0.1 * loss->level;
-    if (watch->loss_is_signed) {
+    if (watch->loss_is_signed)
         return 1000.0;
-    }
-    if (watch->norm_leapt || (had_fallen && watch->norm.count == 0)) {
+    if (watch->norm_leapt || (had_fallen && watch->norm.count == 0))
         return was_quiet ? 0.6 : 1.0; /* the level creeps up behind a doubling loss */
-    }
-    if (was_quiet && (loss->settled >= 30 || halfstep_trend_climbing(loss))) {
+    if (was_quiet && (loss->settled >= 30 || halfstep_trend_climbing(loss)))
         return 1.5;
-    }
     return had_fallen || (was_steady && watch->norm.count == 0) ? 3.0 : 9.0;
 }
 

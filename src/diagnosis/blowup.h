@@ -2,7 +2,7 @@
 #ifndef HALFSTEP_DIAGNOSIS_BLOWUP_H
 #define HALFSTEP_DIAGNOSIS_BLOWUP_H
 
-#include "trend.h"
+#include "diagnosis/trend.h"
 
 typedef struct blowup {
     trend loss;

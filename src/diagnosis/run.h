@@ -3,7 +3,7 @@
 #ifndef HALFSTEP_DIAGNOSIS_RUN_H
 #define HALFSTEP_DIAGNOSIS_RUN_H
 
-#include "blowup.h"
+#include "diagnosis/blowup.h"
 #include "halfstep.h"
 
 #define LARGEST_STEP (INT64_C(1) << 53)
@@ -47,6 +47,9 @@ typedef struct __attribute__((may_alias)) run {
 } run;
 
 _Static_assert(sizeof(run) <= sizeof(halfstep_history), "the history's size is fixed");
+
+/* Folds in a record that has been checked. */
+void halfstep_run_add(run *state, const halfstep_record *record);
 
 /* Skips in a row have brought the scale to 1 or below. */
 static inline bool run_hit_bottom(const run *state)

@@ -1,4 +1,4 @@
-#include "trend.h"
+#include "diagnosis/trend.h"
 
 #include <math.h>
 
@@ -13,9 +13,8 @@ static double blend(double mean, double value, uint64_t count, uint64_t memory)
 static double largest_recent(const trend *series)
 {
     double largest = series->recent[0];
-    for (int i = 1; i < TREND_WINDOW; i++) {
+    for (int i = 1; i < TREND_WINDOW; i++)
         largest = series->recent[i] > largest ? series->recent[i] : largest;
-    }
     return largest;
 }
 
@@ -23,9 +22,8 @@ static double largest_recent(const trend *series)
 static bool stays_above(const trend *series, double margin)
 {
     bool above = series->settled >= NOISE_MEMORY / 2 && series->noise < 0.25 * margin;
-    for (int i = 0; i < TREND_WINDOW; i++) {
+    for (int i = 0; i < TREND_WINDOW; i++)
         above = above && series->recent[i] > series->level + 0.5 * series->noise;
-    }
     return above;
 }
 
@@ -54,24 +52,20 @@ void halfstep_trend_add(trend *series, point next, double margin, bool hold)
 {
     if (series->count == 0) {
         series->start = series->level = next.value;
-        for (int i = 0; i < TREND_WINDOW; i++) {
+        for (int i = 0; i < TREND_WINDOW; i++)
             series->recent[i] = next.value;
-        }
     }
     series->recent[series->count++ % TREND_WINDOW] = next.value;
 
     if (next.value > series->level + margin) {
-        if (series->high++ == 0) {
+        if (series->high++ == 0)
             series->first = series->peak = next;
-        }
-        if (next.value > series->peak.value) {
+        if (next.value > series->peak.value)
             series->peak = next;
-        }
         series->high_in_a_row++;
         series->calm_in_a_row = 0;
-        if (!hold) {
+        if (!hold)
             creep(series, next.value);
-        }
         return;
     }
     series->high_in_a_row = 0;
@@ -103,19 +97,16 @@ double halfstep_trend_now(const trend *series)
 
 bool halfstep_trend_climbing(const trend *series)
 {
-    for (uint64_t age = 1; age <= 3; age++) {
-        if (recent(series, age) < 1.1 * recent(series, age + 1)) {
+    for (uint64_t age = 1; age <= 3; age++)
+        if (recent(series, age) < 1.1 * recent(series, age + 1))
             return false;
-        }
-    }
     return true;
 }
 
 bool halfstep_trend_risen(const trend *series, double distance)
 {
-    if (series->high_in_a_row < 3 && series->high < 8) {
+    if (series->high_in_a_row < 3 && series->high < 8)
         return false;
-    }
     /* A level learnt from one or two values may be a fluke. */
     double settled = (double)series->settled;
     double doubt = 1.0 + 1.0 / (settled * settled);

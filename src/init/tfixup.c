@@ -1,15 +1,12 @@
 /* T-Fixup (Huang, Perez, Ba and Volkovs, 2020), with the factors of its authors' code. */
-#include "halfstep.h"
-
 #include <math.h>
-#include <stdio.h>
+
+#include "cpu/float_mode.h"
+#include "step/descriptions.h"
+#include "step/messages.h"
 
 static const char *description_problem(const halfstep_tfixup *tensor)
 {
-    if (tensor == NULL)
-        return "the description is NULL";
-    if (tensor->struct_size < offsetof(halfstep_tfixup, fan_out) + sizeof tensor->fan_out)
-        return "struct_size is too small. Set it to sizeof(halfstep_tfixup)";
     if ((unsigned)tensor->role > HALFSTEP_ROLE_ZERO)
         return "the role is unknown. Use a HALFSTEP_ROLE_* value";
     if ((unsigned)tensor->stack > HALFSTEP_DECODER)
@@ -23,10 +20,20 @@ static const char *description_problem(const halfstep_tfixup *tensor)
     return NULL;
 }
 
-double halfstep_tfixup_gain(const halfstep_tfixup *tensor)
+static halfstep_status import_description(const halfstep_tfixup *given, halfstep_tfixup *tensor,
+                                          char *message)
 {
-    if (description_problem(tensor) != NULL)
-        return NAN;
+    if (!given)
+        return halfstep_refuse(message, "T-Fixup: the description is NULL.");
+    const halfstep_status status =
+        halfstep_import(&halfstep_tfixup_type, tensor, given, given->struct_size, message);
+    const char *problem = status == HALFSTEP_OK ? description_problem(tensor) : NULL;
+    return problem ? halfstep_refuse(message, "T-Fixup: %s.", problem) : status;
+}
+
+/* Not inlined, like fill, so that no arithmetic moves out of the default floating-point mode. */
+__attribute__((noinline)) static double gain_of(const halfstep_tfixup *tensor)
+{
     double layers = (double)tensor->layers;
     double nine_n = 1.0 / sqrt(sqrt(9.0 * layers));
     switch (tensor->role) {
@@ -80,23 +87,12 @@ static void fill_normal(float *values, uint64_t size, uint64_t stream, double de
     }
 }
 
-halfstep_status halfstep_tfixup_fill(const halfstep_tfixup *tensor, uint64_t seed, float *values,
-                                     uint64_t size, char *message)
+__attribute__((noinline)) static void fill(const halfstep_tfixup *tensor, uint64_t seed,
+                                           float *values, uint64_t size)
 {
-    const char *problem = description_problem(tensor);
-    if (problem == NULL && values == NULL && size > 0)
-        problem = "values is NULL. Give a buffer of `size` floats";
-    if (problem != NULL) {
-        if (message != NULL)
-            (void)snprintf(message, HALFSTEP_MESSAGE_SIZE, "T-Fixup: %s.", problem);
-        return HALFSTEP_INVALID;
-    }
-    if (message != NULL)
-        message[0] = '\0';
-
     /* The role and stack join the seed, so that one seed does not make a query equal its key. */
     uint64_t stream = scramble(scramble(seed) + 2 * (uint64_t)tensor->role + tensor->stack + 1);
-    double gain = halfstep_tfixup_gain(tensor);
+    double gain = gain_of(tensor);
     double fan_in = (double)tensor->fan_in;
     switch (tensor->role) {
     case HALFSTEP_ROLE_EMBEDDING:
@@ -113,5 +109,31 @@ halfstep_status halfstep_tfixup_fill(const halfstep_tfixup *tensor, uint64_t see
     default:
         fill_uniform(values, size, stream, gain * sqrt(6.0 / (fan_in + (double)tensor->fan_out)));
     }
+}
+
+double halfstep_tfixup_gain(const halfstep_tfixup *tensor)
+{
+    halfstep_tfixup ours = {0};
+    if (import_description(tensor, &ours, NULL) != HALFSTEP_OK)
+        return NAN;
+    const fenv_t callers = enter_default_float_mode();
+    const volatile double gain = gain_of(&ours);
+    restore_float_mode(&callers);
+    return gain;
+}
+
+halfstep_status halfstep_tfixup_fill(const halfstep_tfixup *tensor, uint64_t seed, float *values,
+                                     uint64_t size, char *message)
+{
+    clear_message(message);
+    halfstep_tfixup ours = {0};
+    const halfstep_status status = import_description(tensor, &ours, message);
+    if (status != HALFSTEP_OK)
+        return status;
+    if (!values && size > 0)
+        return halfstep_refuse(message, "T-Fixup: values is NULL. Give a buffer of `size` floats.");
+    const fenv_t callers = enter_default_float_mode();
+    fill(&ours, seed, values, size);
+    restore_float_mode(&callers);
     return HALFSTEP_OK;
 }

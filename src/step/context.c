@@ -1,32 +1,11 @@
 #include "step/context.h"
 
+#include "step/descriptions.h"
 #include "step/plugin.h"
-
-/* Far above any real description, and small enough to refuse an uninitialised size at once. */
-#define MAX_STRUCT_SIZE 4096
 
 const char *halfstep_version(void)
 {
     return HALFSTEP_VERSION;
-}
-
-/* No struct has grown yet. When one does, accept its earlier sizes here and zero the rest. */
-halfstep_status halfstep_import(void *ours, size_t our_size, const void *theirs, size_t their_size,
-                                const char *type, char *message)
-{
-    if (their_size < our_size || their_size > MAX_STRUCT_SIZE)
-        return halfstep_refuse(message,
-                               "the size of %s is given as %zu, not %zu. Start from the "
-                               "header's defaults function, which sets it.",
-                               type, their_size, our_size);
-    for (size_t i = our_size; i < their_size; i++)
-        if (((const unsigned char *)theirs)[i] != 0)
-            return halfstep_refuse(message,
-                                   "%s sets a field that halfstep %s does not have. Use a "
-                                   "library as new as the header.",
-                                   type, HALFSTEP_VERSION);
-    memcpy(ours, theirs, our_size);
-    return HALFSTEP_OK;
 }
 
 static halfstep_status open_backend(const halfstep_options *given, halfstep_context *context,
@@ -35,8 +14,8 @@ static halfstep_status open_backend(const halfstep_options *given, halfstep_cont
     halfstep_options options = halfstep_options_defaults();
     halfstep_status status = HALFSTEP_OK;
     if (given)
-        status = halfstep_import(&options, sizeof options, given, given->struct_size,
-                                 "halfstep_options", message);
+        status =
+            halfstep_import(&halfstep_options_type, &options, given, given->struct_size, message);
     if (status != HALFSTEP_OK)
         return status;
     if (options.device == HALFSTEP_CUDA)
@@ -81,13 +60,16 @@ void halfstep_destroy(halfstep_context *context)
     context->engine->destroy(context->engine);
     free(context->groups.data);
     free(context->tensors.data);
-    free(context->origins.data);
+    free(context->described.data);
+    free(context->written.data);
+    free(context->listed_weights.data);
     free(context->tensor_reports.data);
-    free(context->seen_weights.data);
-    free(context->ranges.data);
-    free(context->checked_ranges.data);
-    free(context->sorted_ranges.data);
     free(context);
+}
+
+const char *halfstep_message(const halfstep_context *context)
+{
+    return context ? context->message : "there is no context. Create one with halfstep_create.";
 }
 
 const char *halfstep_target(const halfstep_context *context)

@@ -1,39 +1,36 @@
-/* What a context holds, and how a call leaves its message there. */
+/* What a context holds. */
 #ifndef HALFSTEP_STEP_CONTEXT_H
 #define HALFSTEP_STEP_CONTEXT_H
 
 #include "cpu/cpu.h"
-
-/* A tensor's place in the caller's job. */
-typedef struct origin {
-    const char *name;
-    size_t group, index;
-} origin;
+#include "step/messages.h"
 
 struct halfstep_context {
     backend *engine;
     cpu_backend *cpu; /* the same, or NULL if the data is on a GPU and cannot be read here */
-    scratch groups, tensors, origins, tensor_reports;
-    scratch seen_weights;
-    scratch ranges, checked_ranges, sorted_ranges;
-    size_t checked_range_count;
+
+    /* The last plan. */
+    scratch groups;    /* planned_group */
+    scratch tensors;   /* planned_tensor */
+    scratch described; /* halfstep_tensor: what each of those was planned from */
+    scratch written;   /* the buffers that it writes, sorted */
+    size_t written_count;
+    size_t reusable_count; /* its tensors, if their state passed every check; else 0 */
+
+    scratch listed_weights; /* a hash table, to find a tensor that is listed twice */
+    scratch tensor_reports; /* for a job without its own */
     char message[HALFSTEP_MESSAGE_SIZE];
 };
 
-#define LIKE_PRINTF(format_at) __attribute__((format(printf, (format_at), (format_at) + 1)))
-
-/* Each sets the message and returns HALFSTEP_INVALID. The second starts it with the tensor. */
-LIKE_PRINTF(2) halfstep_status halfstep_refuse(char *message, const char *format, ...);
-LIKE_PRINTF(3)
-halfstep_status halfstep_refuse_tensor(char *message, const origin *where, const char *format, ...);
-
-enum { TENSOR_LABEL_SIZE = 192 };
-void halfstep_label_tensor(char label[TENSOR_LABEL_SIZE], const origin *where);
-
-halfstep_status halfstep_out_of_memory(char *message);
-
-/* Copies a struct from a caller who may have been compiled against another release. */
-halfstep_status halfstep_import(void *ours, size_t our_size, const void *theirs, size_t their_size,
-                                const char *type, char *message);
+/* Where the last plan's tensor `index` came from. */
+static inline origin origin_of(const halfstep_context *context, size_t index)
+{
+    const planned_tensor *planned = context->tensors.data;
+    const halfstep_tensor *described = context->described.data;
+    size_t first = index;
+    while (first > 0 && planned[first - 1].group == planned[index].group)
+        first--;
+    return (origin){described[index].name, planned[index].group, index - first};
+}
 
 #endif

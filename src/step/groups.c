@@ -29,16 +29,10 @@ static const named_rule *find_rule(const char *name)
     return NULL;
 }
 
-const char *halfstep_rule_name(size_t index)
-{
-    for (size_t i = 0; i < NAMED_RULE_COUNT; i++)
-        if (named_rules[i].id != RULE_undo_adam && index-- == 0)
-            return named_rules[i].name;
-    return NULL;
-}
-
 void halfstep_group_init(halfstep_group *group, size_t group_size, const char *rule)
 {
+    if (!group)
+        return;
     halfstep_group defaults = {.rule = rule};
     const named_rule *found = find_rule(rule);
     if (found) {
@@ -68,10 +62,14 @@ int halfstep_moment_count(const halfstep_group *group)
 static halfstep_status refuse_rule(const char *name, size_t index, char *message)
 {
     char known[160] = "";
-    for (size_t i = 0; halfstep_rule_name(i); i++) {
+    for (size_t i = 0; i < NAMED_RULE_COUNT; i++) {
+        /* Private to Python's DeepSpeedCPUAdam.rollback_subgroup. It counts a step as every rule
+         * does, so its caller lowers *steps by one both before and after. */
+        if (named_rules[i].id == RULE_undo_adam)
+            continue;
         const size_t used = strlen(known);
         (void)snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "",
-                       halfstep_rule_name(i));
+                       named_rules[i].name);
     }
     return halfstep_refuse(message, "group %zu: there is no rule \"%.64s\". Choose one of: %s.",
                            index, name ? name : "", known);

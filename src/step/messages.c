@@ -1,13 +1,14 @@
+#include "step/messages.h"
+
 #include <stdarg.h>
 #include <stdio.h>
-
-#include "step/context.h"
 
 halfstep_status halfstep_refuse(char *message, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    (void)vsnprintf(message, HALFSTEP_MESSAGE_SIZE, format, arguments);
+    if (message)
+        (void)vsnprintf(message, HALFSTEP_MESSAGE_SIZE, format, arguments);
     va_end(arguments);
     return HALFSTEP_INVALID;
 }
@@ -37,9 +38,4 @@ halfstep_status halfstep_out_of_memory(char *message)
 {
     (void)halfstep_refuse(message, "out of memory for the context's tables.");
     return HALFSTEP_NO_RESOURCES;
-}
-
-const char *halfstep_message(const halfstep_context *context)
-{
-    return context ? context->message : "there is no context. Create one with halfstep_create.";
 }

@@ -1,6 +1,5 @@
-/* Two buffers that share memory would make the threads race. The written ones rarely move, so they
- * are sorted only when they do; gradients move with every backward pass, and are looked up. */
-#include "step/plan.h"
+#include "step/overlaps.h"
+
 #include "step/tensors.h"
 
 enum { RANGES_PER_TENSOR = 3 + 2 * HALFSTEP_MAX_MOMENTS };
@@ -12,29 +11,29 @@ typedef struct range {
 
 static range *add_range(range *next, const void *buffer, uint64_t bytes, size_t tensor)
 {
-    if (bytes > 0)
+    if (buffer && bytes > 0)
         *next++ = (range){(uintptr_t)buffer, (uintptr_t)buffer + bytes, tensor};
     return next;
 }
 
-static size_t list_written(const plan *work, range *ranges)
+static range *add_written(range *next, const planned_tensor *t, size_t index)
 {
-    range *next = ranges;
-    for (size_t i = 0; i < work->tensor_count; i++) {
-        const planned_tensor *t = &work->tensors[i];
-        if (!t->grad)
-            continue;
-        next = add_range(next, t->weight, t->size * type_width(weight_type_of(t->kind.weights)), i);
-        next = add_range(next, t->master, t->size * master_width(t->kind.weights), i);
-        next = add_range(next, t->steps, sizeof *t->steps, i);
-        for (int k = 0; k < t->kind.moment_count; k++) {
-            next = add_range(next, t->moments[k], t->size * moment_width(t->kind.moments), i);
-            if (t->kind.moments == HALFSTEP_MOMENTS_INT8)
-                next = add_range(next, t->moment_scales[k], int8_blocks_in(t->size) * sizeof(float),
-                                 i);
-        }
+    next = add_range(next, t->weight, t->size * type_width(weight_type_of(t->kind.weights)), index);
+    next = add_range(next, t->master, t->size * master_width(t->kind.weights), index);
+    next = add_range(next, t->steps, sizeof *t->steps, index);
+    for (int k = 0; k < HALFSTEP_MAX_MOMENTS; k++) {
+        next = add_range(next, t->moments[k], t->size * moment_width(t->kind.moments), index);
+        if (t->kind.moments == HALFSTEP_MOMENTS_INT8)
+            next = add_range(next, t->moment_scales[k], int8_blocks_in(t->size) * sizeof(float),
+                             index);
     }
-    return (size_t)(next - ranges);
+    return next;
+}
+
+static bool overlaps(const range *written, const void *buffer, uint64_t bytes)
+{
+    return bytes > 0 && written->begin < (uintptr_t)buffer + bytes &&
+           (uintptr_t)buffer < written->end;
 }
 
 static void sift_down(range *heap, size_t root, size_t count)
@@ -63,65 +62,75 @@ static void sort_ranges(range *ranges, size_t count)
     }
 }
 
-/* The one of the sorted, disjoint ranges that could overlap something which ends at `end`. */
-static const range *last_before(const range *sorted, size_t count, uintptr_t end)
+/* The written range that a buffer overlaps, or NULL. They are sorted and disjoint, so it can only
+ * be the last that begins before the buffer's end. */
+static const range *find_overlap(const halfstep_context *context, const void *buffer,
+                                 uint64_t bytes)
 {
-    while (count > 1) {
+    const range *last = context->written.data;
+    const uintptr_t end = (uintptr_t)buffer + bytes;
+    for (size_t count = context->written_count; count > 1;) {
         const size_t half = count / 2;
-        sorted += sorted[half].begin < end ? half : 0;
+        last += last[half].begin < end ? half : 0;
         count -= half;
     }
-    return sorted;
+    return context->written_count > 0 && overlaps(last, buffer, bytes) ? last : NULL;
 }
 
 static halfstep_status refuse_overlap(halfstep_context *context, size_t a, size_t b,
                                       const char *what)
 {
-    const origin *origins = context->origins.data;
+    const origin where = origin_of(context, a), elsewhere = origin_of(context, b);
     char other[TENSOR_LABEL_SIZE];
-    halfstep_label_tensor(other, &origins[b]);
-    return halfstep_refuse_tensor(context->message, &origins[a],
+    halfstep_label_tensor(other, &elsewhere);
+    return halfstep_refuse_tensor(context->message, &where,
                                   "%s overlaps memory that is written for %s. Give each its own "
                                   "memory, or list shared elements once.",
                                   what, a == b ? "the same tensor" : other);
 }
 
-static halfstep_status check_written(halfstep_context *context, size_t count)
+halfstep_status halfstep_check_written(halfstep_context *context, const plan *work)
 {
-    const size_t bytes = count * sizeof(range);
-    if (count == context->checked_range_count &&
-        memcmp(context->ranges.data, context->checked_ranges.data, bytes) == 0)
-        return HALFSTEP_OK;
-    context->checked_range_count = 0;
-    range *sorted = memcpy(context->sorted_ranges.data, context->ranges.data, bytes);
-    sort_ranges(sorted, count);
-    for (size_t i = 1; i < count; i++)
-        if (sorted[i].begin < sorted[i - 1].end)
-            return refuse_overlap(context, sorted[i].tensor, sorted[i - 1].tensor,
+    if (!scratch_reserve(&context->written, work->tensor_count * RANGES_PER_TENSOR, sizeof(range)))
+        return halfstep_out_of_memory(context->message);
+    range *const ranges = context->written.data, *end = ranges;
+    for (size_t i = 0; i < work->tensor_count; i++)
+        end = add_written(end, &work->tensors[i], i);
+    context->written_count = (size_t)(end - ranges);
+    sort_ranges(ranges, context->written_count);
+    for (size_t i = 1; i < context->written_count; i++)
+        if (ranges[i].begin < ranges[i - 1].end)
+            return refuse_overlap(context, ranges[i].tensor, ranges[i - 1].tensor,
                                   "its weight or state");
-    memcpy(context->checked_ranges.data, context->ranges.data, bytes);
-    context->checked_range_count = count;
     return HALFSTEP_OK;
 }
 
-halfstep_status halfstep_check_overlaps(halfstep_context *context, const plan *work)
+halfstep_status halfstep_check_grad_apart(halfstep_context *context, size_t index)
 {
-    const uint64_t most = (uint64_t)work->tensor_count * RANGES_PER_TENSOR;
-    if (!scratch_reserve(&context->ranges, most, sizeof(range)) ||
-        !scratch_reserve(&context->checked_ranges, most, sizeof(range)) ||
-        !scratch_reserve(&context->sorted_ranges, most, sizeof(range)))
-        return halfstep_out_of_memory(context->message);
-    const size_t count = list_written(work, context->ranges.data);
-    const halfstep_status status = check_written(context, count);
-    for (size_t i = 0; status == HALFSTEP_OK && i < work->tensor_count; i++) {
-        const planned_tensor *t = &work->tensors[i];
-        if (t->size == 0)
-            continue;
-        const uintptr_t begin = (uintptr_t)t->grad,
-                        end = begin + t->size * type_width(t->kind.grads);
-        const range *written = last_before(context->sorted_ranges.data, count, end);
-        if (written->begin < end && begin < written->end)
-            return refuse_overlap(context, i, written->tensor, "its gradient");
-    }
-    return status;
+    const planned_tensor *t = (const planned_tensor *)context->tensors.data + index;
+    const range *written = find_overlap(context, t->grad, t->size * type_width(t->kind.grads));
+    return written ? refuse_overlap(context, index, written->tensor, "its gradient") : HALFSTEP_OK;
+}
+
+halfstep_status halfstep_check_apart(halfstep_context *context, const char *name,
+                                     const void *buffer, uint64_t bytes)
+{
+    const range *written = buffer ? find_overlap(context, buffer, bytes) : NULL;
+    if (!written)
+        return HALFSTEP_OK;
+    const origin where = origin_of(context, written->tensor);
+    return halfstep_refuse_tensor(context->message, &where,
+                                  "its weight, state or step count overlaps the job's %s. Give "
+                                  "each its own memory.",
+                                  name);
+}
+
+bool halfstep_overlaps_tensor(const planned_tensor *t, const void *buffer, uint64_t bytes)
+{
+    range ranges[RANGES_PER_TENSOR];
+    const range *end = add_written(ranges, t, 0);
+    for (const range *written = ranges; written < end; written++)
+        if (overlaps(written, buffer, bytes))
+            return true;
+    return false;
 }

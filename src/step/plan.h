@@ -8,7 +8,4 @@
 halfstep_status halfstep_plan(halfstep_context *context, const halfstep_job *job, bool updating,
                               plan *work);
 
-/* Refuses a plan in which anything shares memory with a buffer that the step writes. */
-halfstep_status halfstep_check_overlaps(halfstep_context *context, const plan *work);
-
 #endif

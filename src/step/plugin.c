@@ -8,9 +8,10 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "cpu/cpu.h"
 #include "cpu/float_mode.h"
 #include "cuda/plugin_api.h"
-#include "step/context.h"
+#include "step/messages.h"
 
 #define PLUGIN_NAME "libhalfstep_cuda.so"
 #define HOW_TO_GET_IT                                                                              \

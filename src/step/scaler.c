@@ -1,6 +1,7 @@
 /* Making and checking scalers. How one moves is in kernel/scaler.h. */
 #include "kernel/scaler.h"
 #include "cpu/float_mode.h"
+#include "step/descriptions.h"
 
 halfstep_scaler halfstep_dynamic_scaler(float first_scale)
 {
@@ -50,5 +51,8 @@ const char *halfstep_scaler_problem(const halfstep_scaler *s)
     if (s->clean_steps < 0 || s->tolerated_overflows < 0 || s->pending < SAW_NOTHING ||
         s->pending > SAW_OVERFLOW)
         return "the scaler's counters are damaged. Start from halfstep_dynamic_scaler.";
+    if (!halfstep_all_zero(s->reserved, sizeof s->reserved))
+        return "the scaler's reserved words are not zero. Start from halfstep_dynamic_scaler, "
+               "or use a library as new as the one that made it.";
     return NULL;
 }

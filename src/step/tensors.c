@@ -3,17 +3,11 @@
 static halfstep_status check_buffer(const tensor_check *c, const char *what, const void *buffer,
                                     uint64_t count, size_t width)
 {
-    if (count == 0 || width == 0)
-        return HALFSTEP_OK;
-    if (!buffer)
-        return halfstep_refuse_tensor(c->message, c->where, "%s is NULL. It needs %llu bytes.",
-                                      what, (unsigned long long)count * width);
-    if (((uintptr_t)buffer & (width - 1)) != 0)
-        return halfstep_refuse_tensor(c->message, c->where, "%s is not aligned to %zu bytes.", what,
-                                      width);
-    if (count * width > UINTPTR_MAX - (uintptr_t)buffer)
-        return halfstep_refuse_tensor(c->message, c->where, "%s runs past the end of memory.",
-                                      what);
+    const char *problem = buffer_problem(buffer, count, width);
+    if (problem)
+        return halfstep_refuse_tensor(c->message, c->where,
+                                      "%s %s. It needs %llu bytes, aligned to %zu.", what, problem,
+                                      (unsigned long long)count * width, width);
     return HALFSTEP_OK;
 }
 
@@ -113,7 +107,7 @@ halfstep_status halfstep_plan_steps(const tensor_check *c, bool readable)
 {
     const halfstep_tensor *t = c->tensor;
     const halfstep_status status = check_buffer(c, "steps", t->steps, 1, sizeof *t->steps);
-    if (status == HALFSTEP_OK && readable && (*t->steps < 0 || *t->steps == INT64_MAX))
+    if (status == HALFSTEP_OK && readable && !is_step_count(*t->steps))
         return halfstep_refuse_tensor(
             c->message, c->where, "its step count is %lld. Start it at 0.", (long long)*t->steps);
     c->planned->steps = t->steps;

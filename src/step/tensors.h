@@ -2,7 +2,8 @@
 #ifndef HALFSTEP_STEP_TENSORS_H
 #define HALFSTEP_STEP_TENSORS_H
 
-#include "step/context.h"
+#include "kernel/backend.h"
+#include "step/messages.h"
 
 #define MAX_ELEMENTS (UINT64_C(1) << 48)
 
@@ -21,6 +22,23 @@ static inline bool is_type(halfstep_type type)
 static inline uint64_t int8_blocks_in(uint64_t size)
 {
     return (size + HALFSTEP_INT8_BLOCK - 1) / HALFSTEP_INT8_BLOCK;
+}
+
+static inline bool is_step_count(int64_t steps)
+{
+    return steps >= 0 && steps < INT64_MAX;
+}
+
+/* What is wrong with a buffer of elements `width` bytes wide, or NULL. */
+static inline const char *buffer_problem(const void *buffer, uint64_t count, size_t width)
+{
+    if (count == 0 || width == 0)
+        return NULL;
+    if (!buffer)
+        return "is NULL";
+    if (((uintptr_t)buffer & (width - 1)) != 0)
+        return "is not aligned for its type";
+    return count * width > UINTPTR_MAX - (uintptr_t)buffer ? "runs past the end of memory" : NULL;
 }
 
 /* First, since the others rely on the size. */

@@ -1,5 +1,6 @@
 /* The public calls that read, write and convert state outside a step. */
 #include "cpu/float_mode.h"
+#include "step/overlaps.h"
 #include "step/tensors.h"
 
 static halfstep_status require_cpu(halfstep_context *context)
@@ -13,24 +14,40 @@ static halfstep_status require_cpu(halfstep_context *context)
     return HALFSTEP_OK;
 }
 
+static halfstep_status check_array(halfstep_context *context, const char *name, const void *array,
+                                   halfstep_type type, uint64_t size)
+{
+    const char *problem = buffer_problem(array, size, type_width(type));
+    if (problem)
+        return halfstep_refuse(context->message, "%s %s. It needs %llu elements of %zu bytes.",
+                               name, problem, (unsigned long long)size, type_width(type));
+    return HALFSTEP_OK;
+}
+
 static halfstep_status plan_part(halfstep_context *context, const halfstep_tensor *tensor,
                                  halfstep_part part, const float *values, planned_tensor *planned)
 {
     halfstep_status status = require_cpu(context);
     if (status != HALFSTEP_OK)
         return status;
-    if (!tensor || (!values && tensor->size > 0))
-        return halfstep_refuse(context->message, "%s is NULL.", tensor ? "values" : "tensor");
+    if (!tensor)
+        return halfstep_refuse(context->message, "tensor is NULL. Pass its description.");
     if ((unsigned)part > HALFSTEP_WEIGHT)
         return halfstep_refuse(context->message,
                                "part is %d. Use HALFSTEP_WEIGHT or one of the moments.", (int)part);
     const origin where = {tensor->name, 0, 0};
     const tensor_check check = {tensor, &where, planned, context->message};
     status = halfstep_plan_size(&check);
-    if (status != HALFSTEP_OK)
-        return status;
-    return part == HALFSTEP_WEIGHT ? halfstep_plan_weight(&check)
-                                   : halfstep_plan_moment(&check, (int)part);
+    if (status == HALFSTEP_OK)
+        status = part == HALFSTEP_WEIGHT ? halfstep_plan_weight(&check)
+                                         : halfstep_plan_moment(&check, (int)part);
+    if (status == HALFSTEP_OK)
+        status = check_array(context, "values", values, HALFSTEP_FP32, tensor->size);
+    if (status == HALFSTEP_OK &&
+        halfstep_overlaps_tensor(planned, values, tensor->size * sizeof *values))
+        return halfstep_refuse_tensor(context->message, &where,
+                                      "values overlaps its memory. Use a separate buffer.");
+    return status;
 }
 
 halfstep_status halfstep_read(halfstep_context *context, const halfstep_tensor *tensor,
@@ -81,7 +98,7 @@ halfstep_status halfstep_write(halfstep_context *context, const halfstep_tensor 
 halfstep_status halfstep_cast(halfstep_context *context, void *to, halfstep_type to_type,
                               const void *from, halfstep_type from_type, uint64_t size)
 {
-    const halfstep_status status = require_cpu(context);
+    halfstep_status status = require_cpu(context);
     if (status != HALFSTEP_OK)
         return status;
     if (!is_type(to_type) || !is_type(from_type))
@@ -91,8 +108,11 @@ halfstep_status halfstep_cast(halfstep_context *context, void *to, halfstep_type
     if (size > MAX_ELEMENTS)
         return halfstep_refuse(context->message, "size is %llu, and the limit is 2^48 elements.",
                                (unsigned long long)size);
-    if (size > 0 && (!to || !from))
-        return halfstep_refuse(context->message, "%s is NULL.", to ? "from" : "to");
+    status = check_array(context, "to", to, to_type, size);
+    if (status == HALFSTEP_OK)
+        status = check_array(context, "from", from, from_type, size);
+    if (status != HALFSTEP_OK)
+        return status;
     if ((uintptr_t)to < (uintptr_t)from + size * type_width(from_type) &&
         (uintptr_t)from < (uintptr_t)to + size * type_width(to_type))
         return halfstep_refuse(context->message,

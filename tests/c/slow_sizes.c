@@ -1,18 +1,6 @@
 /* Tests that need about 9 GB of memory: `make test-slow`. */
 #include "support/harness.h"
 
-static halfstep_job job_for(halfstep_group *group, const halfstep_tensor *tensor,
-                            halfstep_progress *progress)
-{
-    halfstep_job job = halfstep_job_defaults();
-    group->tensors = tensor;
-    group->tensor_count = 1;
-    job.groups = group;
-    job.group_count = 1;
-    job.progress = progress;
-    return job;
-}
-
 TEST(test_the_first_boundary_and_last_of_2_to_the_31_plus_17_elements_are_stepped)
 {
     const uint64_t boundary = UINT64_C(1) << 31, size = boundary + 17;
@@ -32,9 +20,9 @@ TEST(test_the_first_boundary_and_last_of_2_to_the_31_plus_17_elements_are_steppe
         tensor.moments[i] = allocate_zeros(size, 1);
         tensor.moment_scales[i] = allocate_zeros(size / HALFSTEP_INT8_BLOCK + 1, sizeof(float));
     }
-    halfstep_group group = halfstep_group_defaults("adamw");
+    halfstep_group group = halfstep_group_of("adamw", &tensor, 1);
     halfstep_progress progress = {0};
-    halfstep_job job = job_for(&group, &tensor, &progress);
+    halfstep_job job = halfstep_job_of(&group, 1, &progress);
     halfstep_report report;
 
     grad[size - 1] = (uint16_t)encode(HALFSTEP_BF16, NAN);
@@ -63,9 +51,9 @@ TEST(test_the_first_boundary_and_last_of_2_to_the_31_plus_17_elements_are_steppe
 static double scanned_norm(const void *grad, halfstep_type type, uint64_t size)
 {
     halfstep_tensor tensor = {.size = size, .grad_type = type, .grad = grad};
-    halfstep_group group = halfstep_group_defaults("adamw");
+    halfstep_group group = halfstep_group_of("adamw", &tensor, 1);
     halfstep_progress progress = {0};
-    halfstep_job job = job_for(&group, &tensor, &progress);
+    halfstep_job job = halfstep_job_of(&group, 1, &progress);
     halfstep_totals totals;
     assert_ok(halfstep_scan(context, &job, &totals));
     return sqrt(totals.sum_of_squares);

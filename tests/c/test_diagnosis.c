@@ -35,7 +35,7 @@ static void add(trial *run, double loss, double norm, double scale, bool skipped
     record.flags |= (loss != NONE ? HALFSTEP_HAS_LOSS : 0) |
                     (norm != NONE ? HALFSTEP_HAS_GRAD_NORM : 0) |
                     (scale != NONE ? HALFSTEP_HAS_LOSS_SCALE : 0);
-    assert_int_equal(halfstep_history_add(&run->history, &record), HALFSTEP_OK);
+    assert_int_equal(halfstep_history_add(&run->history, &record, NULL), HALFSTEP_OK);
 }
 
 static void train(trial *run, int steps, double scale)
@@ -217,7 +217,8 @@ TEST(test_a_scale_below_one_is_low_unless_the_sample_size_lifts_it)
                                   .grad_factor = 1.0 / 4096,
                                   .loss_scale = 0.01,
                                   .attempt = i};
-        assert_int_equal(halfstep_history_add_report(&summed.history, &report, NULL), HALFSTEP_OK);
+        assert_int_equal(halfstep_history_add_report(&summed.history, &report, NULL, NULL),
+                         HALFSTEP_OK);
     }
     expect(&summed, "healthy", -1);
 }
@@ -266,7 +267,7 @@ TEST(test_a_collapsed_report_is_never_healthy)
                                           .next_loss_scale = cases[i].scale,
                                           .attempt = 10 + skips,
                                           .collapsed = skips == limit};
-                halfstep_history_add_report(&run.history, &report, cases[i].loss);
+                halfstep_history_add_report(&run.history, &report, cases[i].loss, NULL);
             }
             expect(&run, cases[i].verdict, 11);
         }
@@ -278,18 +279,32 @@ TEST(test_a_refused_record_changes_nothing)
     trial run = {.step = 0};
     train(&run, 10, 8.0);
     halfstep_history before = run.history;
-    const halfstep_record records[] = {
-        {.struct_size = 8},
-        {.struct_size = sizeof *records, .flags = HALFSTEP_HAS_STEP, .step = -1},
-        {.struct_size = sizeof *records, .flags = HALFSTEP_HAS_STEP, .step = INT64_MAX},
-        {.struct_size = sizeof *records, .flags = HALFSTEP_HAS_SKIPPED, .skipped = -1},
-        {.struct_size = sizeof *records, .span = -1},
+    enum { SIZE = sizeof(halfstep_record) };
+    const struct {
+        halfstep_record record;
+        uint64_t added;
+        const char *named;
+    } cases[] = {
+        {{.struct_size = SIZE - 8}, 0, "struct_size"},
+        {{.struct_size = SIZE + 8}, 1, "as new as"},
+        {{SIZE, .flags = HALFSTEP_GAVE_UP << 1}, 0, "flags"},
+        {{SIZE, .flags = HALFSTEP_HAS_STEP, .step = -1}, 0, "step"},
+        {{SIZE, .flags = HALFSTEP_HAS_STEP, .step = INT64_MAX}, 0, "step"},
+        {{SIZE, .flags = HALFSTEP_HAS_SKIPPED, .skipped = -1}, 0, "skipped"},
+        {{SIZE, .span = -1}, 0, "span"},
     };
-    for (size_t i = 0; i < COUNT_OF(records); i++) {
-        assert_int_equal(halfstep_history_add(&run.history, &records[i]), HALFSTEP_INVALID);
-    }
-    assert_int_equal(halfstep_history_add(&run.history, NULL), HALFSTEP_INVALID);
-    assert_int_equal(halfstep_history_add_report(&run.history, NULL, NULL), HALFSTEP_INVALID);
+    halfstep_history *history = &run.history;
+    char why[HALFSTEP_MESSAGE_SIZE];
+#define REFUSES(call, named) (assert_int_equal(call, HALFSTEP_INVALID), assert_contains(why, named))
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        REFUSES(halfstep_history_add(history, &cases[i].record, why), cases[i].named);
+    REFUSES(halfstep_history_add(history, NULL, why), "record");
+    REFUSES(halfstep_history_add(NULL, &cases[0].record, why), "history");
+    halfstep_report report = {0};
+    REFUSES(halfstep_history_add_report(history, &report, NULL, why), "no decision");
+    REFUSES(halfstep_history_add_report(history, NULL, NULL, why), "report");
+    report.outcome = HALFSTEP_APPLIED;
+    REFUSES(halfstep_history_add_report(NULL, &report, NULL, why), "history");
     assert_memory_equal(&before, &run.history, sizeof before);
 }
 

@@ -15,14 +15,8 @@ static double norm_in_float64(const halfstep_tensor *t)
 /* Scans tensors that have only what a scan reads. */
 static halfstep_totals scan(const halfstep_tensor *tensors, size_t count)
 {
-    halfstep_group group = halfstep_group_defaults("adamw");
-    group.tensors = tensors;
-    group.tensor_count = count;
-    halfstep_job job = halfstep_job_defaults();
-    halfstep_progress progress = {0};
-    job.groups = &group;
-    job.group_count = 1;
-    job.progress = &progress;
+    halfstep_group group = halfstep_group_of("adamw", tensors, count);
+    halfstep_job job = halfstep_job_of(&group, 1, NULL);
     halfstep_totals totals = {-1, -1, {0}};
     assert_ok(halfstep_scan(context, &job, &totals));
     return totals;

@@ -206,12 +206,17 @@ TEST(test_groups_with_different_settings_do_not_affect_each_other)
 
 TEST(test_the_library_has_exactly_the_rules_of_the_reference)
 {
-    for (size_t i = 0; i < REFERENCE_RULES; i++) {
-        halfstep_group group = halfstep_group_defaults(reference_rules[i].name);
-        assert_true(halfstep_moment_count(&group) >= 0);
-        assert_non_null(halfstep_rule_name(i));
-    }
-    assert_null(halfstep_rule_name(REFERENCE_RULES));
+    halfstep_group group = halfstep_group_of("adamax", NULL, 0);
+    halfstep_job job = halfstep_job_of(&group, 1, &(halfstep_progress){0});
+    assert_int_equal(halfstep_check(context, &job), HALFSTEP_INVALID);
+    const char *offered = strstr(halfstep_message(context), "one of:");
+    require(offered, "the refusal offers no rules");
+    size_t count = 1;
+    for (const char *c = offered; *c; c++)
+        count += *c == ',';
+    assert_int_equal(count, REFERENCE_RULES);
+    for (size_t i = 0; i < REFERENCE_RULES; i++)
+        assert_contains(offered, reference_rules[i].name);
 }
 
 TEST(test_defaults_and_moment_counts_are_the_customary_ones)
@@ -227,7 +232,7 @@ TEST(test_defaults_and_moment_counts_are_the_customary_ones)
         {"adabelief", 1e-3, 0.999, 1e-16, 0, 2},
     };
     for (size_t i = 0; i < COUNT_OF(expected); i++) {
-        halfstep_group group = halfstep_group_defaults(expected[i].rule);
+        halfstep_group group = halfstep_group_of(expected[i].rule, NULL, 0);
         assert_exactly(group.lr, expected[i].lr);
         assert_exactly(group.beta1, 0.9);
         assert_exactly(group.beta2, expected[i].beta2);
@@ -236,23 +241,23 @@ TEST(test_defaults_and_moment_counts_are_the_customary_ones)
         assert_int_equal(halfstep_moment_count(&group), expected[i].moments);
     }
 
-    halfstep_group group = halfstep_group_defaults("adabelief");
+    halfstep_group group = halfstep_group_of("adabelief", NULL, 0);
     assert_int_equal(group.options,
                      HALFSTEP_DECOUPLED_DECAY | HALFSTEP_RECTIFY | HALFSTEP_DEGENERATE_TO_SGD);
     group.options |= HALFSTEP_AMSGRAD;
     assert_int_equal(halfstep_moment_count(&group), 3);
 
-    group = halfstep_group_defaults("lion");
+    group = halfstep_group_of("lion", NULL, 0);
     assert_exactly(group.beta2, 0.99);
     assert_true(group.options & HALFSTEP_DECOUPLED_DECAY);
     assert_int_equal(halfstep_moment_count(&group), 1);
 
-    group = halfstep_group_defaults("sgd");
+    group = halfstep_group_of("sgd", NULL, 0);
     assert_int_equal(halfstep_moment_count(&group), 0);
     group.momentum = 0.9;
     assert_int_equal(halfstep_moment_count(&group), 1);
 
-    group = halfstep_group_defaults("adamax");
+    group = halfstep_group_of("adamax", NULL, 0);
     assert_int_equal(halfstep_moment_count(&group), -1);
 }
 

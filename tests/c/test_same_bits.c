@@ -9,7 +9,7 @@
 
 static halfstep_status step_in_parts(halfstep_context *c, model *m)
 {
-    bool scans = !(m->job.flags & HALFSTEP_NO_CHECK);
+    bool scans = !(m->job.flags & HALFSTEP_NO_FINITE_CHECK);
     halfstep_status status = halfstep_check(c, &m->job);
     if (status == HALFSTEP_OK && scans)
         status = halfstep_scan(c, &m->job, m->totals);

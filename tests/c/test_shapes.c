@@ -38,7 +38,7 @@ static halfstep_tensor piece_of(halfstep_tensor t, uint64_t first, uint64_t size
 static void add_faults(model *m)
 {
     const halfstep_tensor *t = m->tensors;
-    m->job.flags = HALFSTEP_NO_CHECK;
+    m->job.flags = HALFSTEP_NO_FINITE_CHECK;
     m->groups[0].lr = 100;
     for (uint64_t at = 300; at + 1 < t->size; at += 613) {
         store_bits(gradient_of(t), t->grad_type, at, encode(t->grad_type, at % 2 ? NAN : 1e30));

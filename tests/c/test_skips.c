@@ -121,7 +121,7 @@ TEST(test_nan_gradients_for_ever_collapse_at_the_50th_step_and_the_run_can_go_on
 
 TEST(test_an_overflow_found_elsewhere_skips_the_step)
 {
-    for (uint64_t flags = 0; flags <= HALFSTEP_NO_CHECK; flags++) {
+    for (uint64_t flags = 0; flags <= HALFSTEP_NO_FINITE_CHECK; flags++) {
         model *m = uniform_model(SPLIT_BF16, 20, 1, 1);
         m->job.flags = flags;
         model_add_float(m, &m->job.found_overflow, 0);
@@ -161,7 +161,7 @@ TEST(test_without_a_check_an_unusable_element_stays_put_and_the_rest_move)
             continue;
         model *m = uniform_model(f, SIZE, 1, 1);
         const halfstep_tensor *t = m->tensors;
-        m->job.flags = HALFSTEP_NO_CHECK;
+        m->job.flags = HALFSTEP_NO_FINITE_CHECK;
         m->groups[0].weight_decay = 0.1;
         apply_steps(m, 1);
         double weight = read_mean(t, HALFSTEP_WEIGHT);
@@ -188,7 +188,7 @@ TEST(test_without_a_check_no_rule_or_format_moves_on_a_non_finite_gradient)
 {
     for (size_t i = 0; i < 2 * (size_t)REFERENCE_RULES; i++) {
         model *m = model_create(ALL_FORMATS);
-        m->job.flags = HALFSTEP_NO_CHECK;
+        m->job.flags = HALFSTEP_NO_FINITE_CHECK;
         model_add_group(m, reference_rules[i / 2].name)->weight_decay = 0.1;
         for (size_t f = 0; f < ALL_FORMATS; f++) {
             const halfstep_tensor *t = model_add_tensor(m, format_at(f), 21);
@@ -209,7 +209,7 @@ TEST(test_clipping_or_a_loss_scale_keeps_the_check_on)
 {
     for (int scaled = 0; scaled < 2; scaled++) {
         model *m = uniform_model(PLAIN_FP32, 20, 1, INFINITY);
-        m->job.flags = HALFSTEP_NO_CHECK;
+        m->job.flags = HALFSTEP_NO_FINITE_CHECK;
         if (scaled)
             model_add_scaler(m, halfstep_dynamic_scaler(8));
         else

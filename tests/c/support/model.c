@@ -80,8 +80,7 @@ static void add_region(model *m, const halfstep_tensor *owner, const char *role,
 model *model_create(size_t max_tensors)
 {
     model *m = allocate_zeros(1, sizeof *m);
-    m->job = halfstep_job_defaults();
-    m->job.groups = m->groups;
+    m->job = halfstep_job_of(m->groups, 0, NULL);
     m->max_tensors = max_tensors;
     m->tensors = allocate_zeros(max_tensors, sizeof *m->tensors);
     m->regions = allocate_zeros(REGIONS_PER_JOB + REGIONS_PER_TENSOR * max_tensors, sizeof(region));
@@ -106,8 +105,7 @@ halfstep_group *model_add_group(model *m, const char *rule)
     if (m->job.group_count == MAX_GROUPS)
         abort();
     halfstep_group *group = &m->groups[m->job.group_count++];
-    *group = halfstep_group_defaults(rule);
-    group->tensors = m->tensors + m->tensor_count;
+    *group = halfstep_group_of(rule, m->tensors + m->tensor_count, 0);
     return group;
 }
 

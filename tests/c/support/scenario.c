@@ -41,7 +41,7 @@ static void choose_job_settings(model *m, uint64_t *seed)
     m->job.seed = random_bits(seed);
     m->job.grad_factor = PICK(seed, 1, 1, 0.125, 0.3);
     if (random_below(seed, 5) == 0) {
-        m->job.flags = HALFSTEP_NO_CHECK;
+        m->job.flags = HALFSTEP_NO_FINITE_CHECK;
         return;
     }
     m->job.max_grad_norm = PICK(seed, 0, 0.01, 1, 1e6);

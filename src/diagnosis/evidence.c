@@ -1,13 +1,11 @@
-/* Judges a run's state, and puts the evidence into words. */
-#include "run.h"
+#include "diagnosis/evidence.h"
 
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-/* Block means are steadier than records, but span enough of a run for honest drift. */
-#define SLOW_STRICTNESS 10.0
+#include "diagnosis/symptoms.h"
 
 static const struct {
     const char *name, *advice;
@@ -49,9 +47,8 @@ __attribute__((format(printf, 2, 3))) static void say(halfstep_diagnosis *result
 static void cite(halfstep_diagnosis *result, uint64_t tag)
 {
     size_t at = 0;
-    while (at < result->tag_count && result->tags[at] < tag) {
+    while (at < result->tag_count && result->tags[at] < tag)
         at++;
-    }
     bool known = at < result->tag_count && result->tags[at] == tag;
     if (tag != 0 && !known && result->tag_count < HALFSTEP_MAX_TAGS) {
         memmove(result->tags + at + 1, result->tags + at, (result->tag_count - at) * sizeof tag);
@@ -83,36 +80,6 @@ static void conclude(halfstep_diagnosis *result, halfstep_verdict verdict, doubl
     result->first_bad_step = (int64_t)fmin(fmax(first_bad_step, 0.0), (double)LARGEST_STEP);
 }
 
-static bool nan_loss(const run *state)
-{
-    /* Where steps are skipped, or the loss is unknown, one NaN is just an overflow. */
-    bool sure = state->skips.length == 0.0 && !state->has_scaler &&
-                (state->fast.loss.count > 0 || state->nan_norms.length == 0.0);
-    double enough = sure || state->gave_up ? 1.0 : 3.0;
-    if (state->skips.length > 0.0 && !state->gave_up) {
-        enough = 5.0;
-    }
-    bool scaler_reacts = state->has_scaler && state->skips.length >= (state->gave_up ? 1.0 : 3.0);
-    return state->nan_losses.length >= enough && !scaler_reacts;
-}
-
-static bool collapse(const run *state)
-{
-    const streak *skips = &state->skips;
-    const streak *norms = &state->nan_norms;
-    if (nan_loss(state)) {
-        return false;
-    }
-    /* Calibration from 2^32 takes up to 32 skips, and its losses are finite. */
-    bool past_calibration = !state->has_scaler || (state->calibrated && state->scale <= 256.0);
-    bool losses_are_nan =
-        state->nan_losses.length >= 3.0 && state->calibrated && state->nan_losses.last.value != 0.0;
-    return state->gave_up || run_hit_bottom(state) ||
-           skips->length >= (past_calibration ? 12.0 : 40.0) ||
-           (skips->length >= 3.0 && losses_are_nan) ||
-           (norms->length >= 3.0 && norms->last.step - norms->first.step >= 40.0);
-}
-
 static void describe_blowup(halfstep_diagnosis *result, const blowup *watch)
 {
     const trend *norm = &watch->norm;
@@ -135,9 +102,8 @@ static void describe_blowup(halfstep_diagnosis *result, const blowup *watch)
             norm->high > 0 && watch->loss_at_onset < loss->level ? watch->loss_at_onset
                                                                  : loss->level,
             loss->peak.value, loss->peak.step);
-        if (norm->high == 0) {
+        if (norm->high == 0)
             cite_rise(result, loss);
-        }
     }
 }
 
@@ -152,11 +118,10 @@ static void describe_collapse(halfstep_diagnosis *result, const run *state)
     if (skips->length > 0.0) {
         say(result, "%.0f %s skipped in a row", skips->length,
             skips->length == 1.0 ? "step was" : "steps were");
-        if (state->has_scaler && skips->first.value != state->scale) {
+        if (state->has_scaler && skips->first.value != state->scale)
             say(result, ", while the %s fell to %g", scale_name(state), state->scale);
-        } else if (state->has_scaler) {
+        else if (state->has_scaler)
             say(result, ", at a %s of %g", scale_name(state), state->scale);
-        }
         say(result, ". ");
         cite_streak(result, skips);
     } else if (state->nan_norms.length > 0.0) {
@@ -191,9 +156,8 @@ static void describe_health(halfstep_diagnosis *result, const run *state)
         say(result, "Non-finite norms, as on steps that fp16 skips: %.0f. ",
             state->total_nan_norms);
     }
-    if (state->has_scaler) {
+    if (state->has_scaler)
         say(result, "The %s is now %g. ", scale_name(state), state->scale);
-    }
     if (state->skips.length >= 3.0) {
         say(result, "The last %.0f steps were skipped, too few to call a collapse. ",
             state->skips.length);
@@ -202,39 +166,20 @@ static void describe_health(halfstep_diagnosis *result, const run *state)
     }
 }
 
-static const blowup *find_blowup(const run *state, bool failed)
+static void describe(halfstep_diagnosis *result, const run *state)
 {
-    if (halfstep_blowup_of_norm(&state->fast, 1.0) || halfstep_blowup_of_loss(&state->fast, 1.0) ||
-        (failed && halfstep_blowup_begun(&state->fast))) {
-        /* A rise that began slowly began before the fast watch saw it. */
-        uint64_t since_first_block =
-            (state->slow.norm.high - 1) * BLOCK_RECORDS + state->norm_block.count;
-        bool older = halfstep_trend_risen(&state->slow.norm, log(10.0)) &&
-                     since_first_block > state->fast.norm.high;
-        return older ? &state->slow : &state->fast;
-    }
-    double strictness = failed ? 1.0 : SLOW_STRICTNESS;
-    bool slow = halfstep_blowup_of_norm(&state->slow, strictness) ||
-                halfstep_blowup_of_loss(&state->slow, strictness);
-    return slow ? &state->slow : NULL;
-}
-
-static void judge(halfstep_diagnosis *result, const run *state)
-{
-    bool collapsed = collapse(state);
-    bool nan = nan_loss(state);
-    const blowup *watch = find_blowup(state, collapsed || nan);
+    const symptoms found = halfstep_symptoms(state);
     const streak *low = &state->low_scales;
-    if (watch) {
-        describe_blowup(result, watch);
-    } else if (collapsed) {
+    if (found.blown_up) {
+        describe_blowup(result, found.blown_up);
+    } else if (found.collapsed) {
         conclude(result, HALFSTEP_VERDICT_COLLAPSE,
                  state->skips.length > 0.0 ? state->skips.first.step : state->last_good.step + 1.0);
         cite(result, state->last_good.tag);
-    } else if (nan) {
+    } else if (found.nan_loss) {
         conclude(result, HALFSTEP_VERDICT_NAN_LOSS, state->nan_losses.first.step);
         cite(result, state->fast.loss.before.tag);
-    } else if (low->length >= (state->scale < 0.25 ? 1.0 : 2.0)) {
+    } else if (found.low_scale) {
         conclude(result, HALFSTEP_VERDICT_LOW_SCALE, low->first.step);
         say(result, "The %s has been below 1 since step %.0f, and is now %g. ", scale_name(state),
             low->first.step, state->scale);
@@ -242,33 +187,26 @@ static void judge(halfstep_diagnosis *result, const run *state)
     } else {
         describe_health(result, state);
     }
-    if (collapsed) {
+    if (found.collapsed)
         describe_collapse(result, state);
-    } else if (nan) {
+    else if (found.nan_loss)
         describe_nan_loss(result, &state->nan_losses);
-    }
 }
 
-halfstep_diagnosis halfstep_diagnose(const halfstep_history *history)
+halfstep_diagnosis halfstep_run_diagnose(const run *state)
 {
-    static const run empty;
     halfstep_diagnosis result = {.verdict = HALFSTEP_VERDICT_HEALTHY, .first_bad_step = -1};
-    judge(&result, history ? (const run *)history : &empty);
+    describe(&result, state);
     size_t length = strlen(result.evidence);
-    if (length > 0) {
+    if (length > 0)
         result.evidence[length - 1] = '\0'; /* the space after the last sentence */
-    }
     result.name = verdicts[result.verdict].name;
     result.advice = verdicts[result.verdict].advice;
     return result;
 }
 
-size_t halfstep_history_tags(const halfstep_history *history, uint64_t *tags)
+size_t halfstep_run_tags(const run *state, uint64_t *tags)
 {
-    if (!history || !tags) {
-        return 0;
-    }
-    const run *state = (const run *)history;
     halfstep_diagnosis held = {.tag_count = 0};
     const blowup *watches[] = {&state->fast, &state->slow};
     for (size_t i = 0; i < 2; i++) {
