@@ -39,7 +39,7 @@ def bad_batch(case, optimizer):
     ],
 )
 def test_a_nan_loss_restores_every_bit_of_a_proven_state(dtype, options, host, caplog):
-    case, optimizer, recovery, states = started(dtype=dtype, options=options, host=host)
+    case, optimizer, recovery, states = started(dtype=dtype, options=options, offload=host)
     bad_batch(case, optimizer)
     assert_same(state(case, optimizer), states[15])  # that of step 20 has not proved itself yet
     assert (recovery.rollbacks, recovery.lr_factor) == (1, 0.25)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -9,6 +10,17 @@ from .layers import LayerFigures, tabulate
 from .places import OUTSIDE
 from .trace import Fault, Kind, Peak
 from .values import FP16_LIMIT, format_name
+
+Cause = Literal[
+    "healthy",
+    "scale-too-high",
+    "underflow",
+    "forward-overflow",
+    "gradient-explosion",
+    "invalid-operation",
+    "bad-input",
+    "bad-weights",
+]
 
 _DIVERGED = (
     "If training began well, it has diverged. Go back to earlier weights and cut the lr: "
@@ -21,7 +33,7 @@ _DIVERGED = (
 class Finding:
     """What is wrong with a training pass, if anything. Print it."""
 
-    cause: str
+    cause: Cause
     where: str | None  # a module or parameter name, or "loss" for what lies outside the model
     evidence: str
     advice: str

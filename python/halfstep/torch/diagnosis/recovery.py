@@ -60,7 +60,7 @@ class Recovery:
         ramp: steps until the lr is full again. It doubles with each further rollback.
         max_rollbacks: raise `TrainingCollapsed` after this many. The count starts again once the
             run has held its full lr for `ramp` steps.
-        host: keep the two copies of the state in host memory.
+        offload: keep the two copies of the state in host memory.
         process_group: the ranks that act together, by default all. Each must attach a Recovery.
     """
 
@@ -73,7 +73,7 @@ class Recovery:
         lr_cut: float = 0.25,
         ramp: int = 500,
         max_rollbacks: int = 8,
-        host: bool = False,
+        offload: bool = False,
         process_group: Any = None,
     ) -> None:
         self._optimizer = optimizer = ours(optimizer, "Recovery")
@@ -85,7 +85,7 @@ class Recovery:
         for name, count, least in counts:
             if not isinstance(count, int) or count < least:
                 raise ValueError(f"{name} is {count!r}. It must be an integer, {least} or more.")
-        self._model, self._host, self._group = model, host, process_group
+        self._model, self._host, self._group = model, offload, process_group
         self._interval, self._lr_cut, self._ramp = interval, lr_cut, ramp
         self._max_rollbacks = max_rollbacks
         self._good: _Point | None

@@ -12,7 +12,7 @@ LAYER_ROLES = (
     *("mlp_input", "mlp_output"),
 )
 _PLAIN_ROLES = ("output_projection", "norm", "keep")
-_ROLES = {*_PLAIN_ROLES, *(f"{s}.{r}" for s in STACKS for r in (*LAYER_ROLES, "embedding"))}
+ROLES = {*_PLAIN_ROLES, *(f"{s}.{r}" for s in STACKS for r in (*LAYER_ROLES, "embedding"))}
 
 _TORCH_LAYER = {
     "self_attn": "attention",
@@ -115,7 +115,7 @@ def _add_fairseq_layer(layout: Layout, name: str) -> None:
 
 
 def _add_pattern(layout: Layout, pattern: str, role: str, names: Iterable[str]) -> None:
-    if role not in _ROLES:
+    if role not in ROLES:
         raise ValueError(
             f"roles[{pattern!r}] is {role!r}. Use {', '.join(_PLAIN_ROLES)}, or 'encoder.' or "
             f"'decoder.' followed by embedding, {', '.join(LAYER_ROLES)}."
