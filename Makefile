@@ -1,9 +1,10 @@
-# make           the shared and static libraries, in build/src
-# make demo      trains a small language model; TEXT=file trains on your own text
-# make bench     times the step against the machine's memory bandwidth, and against its peers
-# make test      everything that CI runs; each test-* below also runs alone
-# make format    formats the C, CUDA and Python sources
-# make digests   records the results that every target must reproduce, after a deliberate change
+# make             the shared and static libraries, in build/src
+# make demo        trains a small language model; TEXT=file trains on your own text
+# make bench       times the step against the machine's memory bandwidth, and against its peers
+# make test        everything that CI runs; each test-* below also runs alone
+# make format      formats the C, CUDA and Python sources
+# make digests     records the results that every target must reproduce, after a deliberate change
+# make interfaces  records the public C and Python interfaces, after an addition
 #
 # Targets install the Debian and Python packages that they lack.
 
@@ -14,7 +15,8 @@ export HALFSTEP_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/halfstep
 SUITES := gcc clang asan tsan neon simde
 C_TESTS := test-lint $(SUITES:%=test-%) test-install
 
-.PHONY: library demo bench test test-c $(C_TESTS) test-python test-slow format digests clean
+.PHONY: library demo bench test test-c $(C_TESTS) test-python test-slow format digests \
+        interfaces clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -58,6 +60,9 @@ digests:
 	@mkdir -p $(BUILD)
 	@scripts/test-c gcc print_digests > $(BUILD)/digests.inc
 	@cp $(BUILD)/digests.inc tests/c/support/digests.inc
+
+interfaces:
+	@scripts/interfaces
 
 clean:
 	rm -rf $(BUILD)

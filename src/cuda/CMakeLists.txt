@@ -63,7 +63,7 @@ add_custom_command(OUTPUT kernels.o
           -Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics --keep --keep-dir=kept
           -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
           -c ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu -o kernels.o
-  DEPENDS kernels.cu ${headers} ../lanes/cuda.h ../lanes/inline.h ../lanes/lanes.h
+  DEPENDS kernels.cu ${headers} ../lanes/cuda.h ../lanes/inline.h ../lanes/lanes.h ../lanes/warp.h
           ${PROJECT_SOURCE_DIR}/include/halfstep.h
   COMMENT "Compiling the CUDA kernels for ${codes}" VERBATIM)
 

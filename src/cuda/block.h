@@ -5,9 +5,8 @@
 
 #include "cuda/kernels.h"
 #include "formats/floats.h"
+#include "lanes/warp.h"
 
-#define WARP_THREADS 32
-#define WHOLE_WARP 0xFFFFFFFFU
 #define WIDE_ACCESS_BYTES 16
 
 /* The largest among `width` neighbouring threads, for each of them. */
@@ -15,7 +14,7 @@ KERNEL uint32_t largest_among(uint32_t value, int width)
 {
 #pragma unroll
     for (int distance = width / 2; distance > 0; distance /= 2)
-        value = max(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
+        value = max(value, warp_exchange(value, distance));
     return value;
 }
 

@@ -53,7 +53,7 @@ KERNEL double fold_run(columns c)
 {
 #pragma unroll
     for (int distance = RUN_THREADS / 2; distance > 0; distance /= 2) {
-        EACH_LANE(i) c.sums[i] += __shfl_xor_sync(WHOLE_WARP, c.sums[i], distance);
+        EACH_LANE(i) c.sums[i] += warp_exchange(c.sums[i], distance);
     }
     return fold(c.sums, LANE_COUNT);
 }
