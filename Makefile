@@ -2,6 +2,7 @@
 # make demo        trains a small language model; TEXT=file trains on your own text
 # make bench       times the step against the machine's memory bandwidth, and against its peers
 # make test        everything that CI runs; each test-* below also runs alone
+# make fuzz        fuzzes the C API for 10 minutes, or MINUTES=n
 # make format      formats the C, CUDA and Python sources
 # make digests     records the results that every target must reproduce, after a deliberate change
 # make interfaces  records the public C and Python interfaces, after an addition
@@ -13,10 +14,10 @@ export JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 export HALFSTEP_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/halfstep
 
 SUITES := gcc clang asan tsan neon simde
-C_TESTS := test-lint $(SUITES:%=test-%) test-install
+C_TESTS := test-lint $(SUITES:%=test-%) test-fuzz test-install
 
 .PHONY: library demo bench test test-c $(C_TESTS) test-python test-slow format digests \
-        interfaces clean
+        fuzz interfaces clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -42,6 +43,9 @@ test-lint:
 $(SUITES:%=test-%):
 	@scripts/test-c $(@:test-%=%)
 
+test-fuzz:
+	@scripts/fuzz
+
 test-install:
 	@tests/install/run
 
@@ -52,6 +56,9 @@ test-python:
 test-slow:
 	@scripts/test-c gcc slow_sizes
 	@scripts/test-python -m slow
+
+fuzz:
+	@scripts/fuzz $(or $(MINUTES),10)
 
 format:
 	@scripts/lint --format

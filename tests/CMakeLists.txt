@@ -42,6 +42,16 @@ target_link_libraries(print_digests PRIVATE test_models)
 add_executable(slow_sizes c/slow_sizes.c)
 target_link_libraries(slow_sizes PRIVATE test_harness)
 
+# Any build compiles it, and one that is instrumented for libFuzzer links it.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
+add_library(fuzz_objects OBJECT ${fuzz_sources})
+target_link_libraries(fuzz_objects PUBLIC test_models)
+if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(fuzz_api)
+  target_link_libraries(fuzz_api PRIVATE fuzz_objects)
+  target_link_options(fuzz_api PRIVATE -fsanitize=fuzzer)
+endif()
+
 if(HALFSTEP_TEST_SIMDE)
   # The kernels keep the name "avx512" but take the AVX2 kernels' symbol, so dispatch offers them.
   get_target_property(definitions halfstep_avx512 COMPILE_DEFINITIONS)

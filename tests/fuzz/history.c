@@ -1,0 +1,78 @@
+/* Any records and reports, on a history that may start from any bytes. */
+#include "input.h"
+
+static void check_diagnosis(const halfstep_history *history, bool gave_up)
+{
+    const halfstep_diagnosis d = halfstep_diagnose(history);
+    const bool healthy = d.verdict == HALFSTEP_VERDICT_HEALTHY;
+    holds(d.verdict <= HALFSTEP_VERDICT_NAN_LOSS && d.name[0] && d.advice[0]);
+    holds(healthy ? d.first_bad_step == -1 && !gave_up : d.first_bad_step >= 0);
+    holds(memchr(d.evidence, 0, sizeof d.evidence) && d.tag_count <= HALFSTEP_MAX_TAGS);
+    for (size_t i = 0; i < d.tag_count; i++)
+        holds(d.tags[i] > (i > 0 ? d.tags[i - 1] : 0));
+    uint64_t held[HALFSTEP_MAX_TAGS];
+    holds(halfstep_history_tags(history, held) <= HALFSTEP_MAX_TAGS);
+}
+
+static void change_record(halfstep_record *r, input *in)
+{
+    double *const numbers[] = {&r->loss, &r->grad_norm, &r->loss_scale, &r->sample_size};
+    int64_t *const counts[] = {&r->skipped, &r->span, &r->step};
+    const unsigned kind = choose(in, 8);
+    double *number = ONE_OF(in, numbers);
+    int64_t *count = ONE_OF(in, counts);
+    if (kind < 4)
+        *number = any_number(in);
+    else if (kind < 6)
+        r->flags = choose(in, one_in(in, 16) ? 256 : 64);
+    else if (kind == 6)
+        *count = any_count(in);
+    else
+        r->struct_size = one_in(in, 8) ? choose(in, sizeof *r) : sizeof *r;
+}
+
+static halfstep_status add_as_report(halfstep_history *history, const halfstep_record *r, char *why)
+{
+    const halfstep_report report = {.outcome = (halfstep_outcome)((uint64_t)r->skipped + 1) % 5,
+                                    .grad_norm = r->grad_norm,
+                                    .grad_factor = r->sample_size,
+                                    .loss_scale = r->loss_scale,
+                                    .next_loss_scale = r->loss_scale,
+                                    .attempt = r->step,
+                                    .collapsed = (r->flags & HALFSTEP_GAVE_UP) != 0};
+    return halfstep_history_add_report(history, &report,
+                                       (r->flags & HALFSTEP_HAS_LOSS) ? &r->loss : NULL, why);
+}
+
+void fuzz_history(input *in)
+{
+    static const double trends[] = {1, 0.5, 0.98, 1.03, 2};
+    halfstep_history history = {0};
+    for (unsigned damaged = one_in(in, 4) ? choose(in, 32) : 0; damaged > 0; damaged--) {
+        const double number = any_number(in);
+        memcpy(&history.internal[choose(in, 256)], &number, sizeof number);
+    }
+    halfstep_record r = {sizeof r, HALFSTEP_GAVE_UP - 1, 0, 2, 1, 1024, 1, 0, 0, 0};
+    for (int turn = 0; turn < 24 && has_more(in); turn++) {
+        change_record(&r, in);
+        const bool as_report = one_in(in, 3);
+        const double loss_trend = ONE_OF(in, trends), norm_trend = ONE_OF(in, trends),
+                     scale_trend = ONE_OF(in, trends);
+        const halfstep_history before = history;
+        char why[HALFSTEP_MESSAGE_SIZE];
+        halfstep_status status =
+            as_report ? add_as_report(&history, &r, why) : halfstep_history_add(&history, &r, why);
+        holds(status == HALFSTEP_OK ? !why[0]
+                                    : why[0] && memcmp(&before, &history, sizeof before) == 0);
+        check_diagnosis(&history, status == HALFSTEP_OK && (r.flags & HALFSTEP_GAVE_UP) != 0);
+        for (unsigned more = choose(in, 1U << choose(in, 8)); status == HALFSTEP_OK && more > 0;
+             more--) {
+            r.step = (int64_t)((uint64_t)r.step + 1);
+            r.tag++;
+            r.loss *= loss_trend;
+            r.grad_norm *= norm_trend;
+            r.loss_scale *= scale_trend;
+            status = halfstep_history_add(&history, &r, NULL);
+        }
+    }
+}
