@@ -17,7 +17,7 @@ def check_after(changes, folder):
         text, count = re.subn(pattern, replacement, text)
         assert count == 1, pattern
     (folder / "halfstep.h").write_text(text)
-    return main("check", folder / "halfstep.h", Path(__file__).with_name("c_interface.txt"))
+    return main("check", folder / "halfstep.h", ROOT / "tests/interface/c_interface.txt")
 
 
 @pytest.mark.parametrize(
