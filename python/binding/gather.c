@@ -1,6 +1,6 @@
 /* Fills an array of halfstep_tensor from PyTorch's tensors. Nothing is cached, since any of them
  * may be replaced between steps. Whatever is not ready to be stepped in place is left to Python. */
-#include "views.h"
+#include "prefetch.h"
 
 #include "halfstep.h"
 
@@ -43,7 +43,8 @@ static bool state_buffer(const gatherer *g, PyObject *state, PyObject *key, DLDa
                          const view *weight, uint64_t size, void **buffer)
 {
     view found;
-    if (!view_tensor(&g->tensors, PyDict_GetItem(state, key), &found) || !has_type(&found, type))
+    if (!view_tensor(&g->tensors, PyDict_GetItemWithError(state, key), &found) ||
+        !has_type(&found, type))
         return false;
     *buffer = found.tensor.data;
     return weight ? same_layout(weight, &found) : found.size == size && is_dense(&found);
@@ -83,9 +84,24 @@ static bool gather_moments(const gatherer *g, PyObject *state, const view *weigh
     return true;
 }
 
+/* PyTorch can negate lazily, which DLPack does not show. Its one source is the imaginary part of a
+ * conjugate, and that is dense only if it is a single element. */
+static bool may_be_negated(PyObject *object, const view *v)
+{
+    if (v->size != 1)
+        return false;
+    PyObject *answer = PyObject_CallMethod(object, "is_neg", NULL);
+    const bool negated = answer != Py_False;
+    if (!answer)
+        PyErr_Clear();
+    Py_XDECREF(answer);
+    return negated;
+}
+
 static bool gather_grad(const viewer *tensors, PyObject *object, view *grad, halfstep_tensor *t)
 {
-    if (!view_tensor(tensors, object, grad) || !float_type(grad, &t->grad_type) || !is_dense(grad))
+    if (!view_tensor(tensors, object, grad) || !float_type(grad, &t->grad_type) ||
+        !is_dense(grad) || may_be_negated(object, grad))
         return false;
     t->size = grad->size;
     /* An empty gradient has no address, but its step still counts. */
@@ -101,6 +117,7 @@ static bool gather_tensor(const gatherer *g, PyObject *weight_object, PyObject *
     if (!gather_grad(&g->tensors, grad_object, &grad, t) || !PyDict_Check(state) ||
         !view_tensor(&g->tensors, weight_object, &weight) ||
         !float_type(&weight, &t->weight_type) || !same_layout(&weight, &grad) ||
+        may_be_negated(weight_object, &weight) ||
         !state_buffer(g, state, g->step_key, int64, NULL, 1, &steps))
         return false;
     t->weight = weight.tensor.data;
@@ -117,6 +134,13 @@ static PyObject *gather_range(const gatherer *g, halfstep_tensor *table, PyObjec
         return PyErr_Format(PyExc_IndexError, "the range lies outside the lists");
     PyObject *left_out = PyList_New(0);
     for (Py_ssize_t i = begin; left_out && i < end; i++) {
+        prefetch_tensors(&g->tensors, grads, i, PART_STORAGE);
+        if (i + 2 < end)
+            prefetch_bytes(&table[i + 2], sizeof *table);
+        if (weights) {
+            prefetch_tensors(&g->tensors, weights, i, PART_STORAGE);
+            prefetch_dicts(&g->tensors, states, i, PART_STORAGE);
+        }
         PyObject *grad = PyList_GetItem(grads, i);
         view unused;
         if (grad != Py_None && (weights ? gather_tensor(g, PyList_GetItem(weights, i), grad,

@@ -3,8 +3,8 @@
 int open_viewer(PyObject *source, int cuda_index, viewer *v)
 {
     PyObject *capsule = NULL;
-    if (!PyArg_ParseTuple(source, "OOOO", &v->tensor_type, &v->parameter_type, &capsule,
-                          &v->describe))
+    if (!PyArg_ParseTuple(source, "OOOOi", &v->tensor_type, &v->parameter_type, &capsule,
+                          &v->describe, &v->impl_word))
         return -1;
     v->cuda_index = cuda_index;
     v->exchange = NULL;
@@ -51,8 +51,7 @@ static bool on_device(const viewer *v, DLDevice device)
 
 bool view_tensor(const viewer *v, PyObject *object, view *out)
 {
-    PyObject *type = object ? (PyObject *)Py_TYPE(object) : NULL;
-    if (type != v->tensor_type && type != v->parameter_type)
+    if (!is_plain_tensor(v, object))
         return false;
     DLTensor *t = &out->tensor;
     if ((v->exchange ? v->exchange(object, t) : describe_in_python(v, object, out)) != 0) {

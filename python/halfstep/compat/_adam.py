@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from halfstep import _structs
-from halfstep.torch.batch import Settings
+from halfstep.torch.groups import Settings
 from halfstep.torch.optimizer import Optimizer
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from halfstep.compat._adam import SwitchableAdam
 from halfstep.compat._checkpoints import is_state_dict, with_integer_step
-from halfstep.torch.batch import Settings
 from halfstep.torch.checkpoint import RUN_KEY
+from halfstep.torch.groups import Settings
 from halfstep.torch.optimizer import Options, Params
 from halfstep.torch.state import State, moment_key
 from halfstep.torch.tensors import CPU

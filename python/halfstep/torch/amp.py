@@ -11,13 +11,13 @@ from torch import Tensor
 from halfstep import _structs
 from halfstep._structs import new_job
 from halfstep.torch.engine import read_struct
-from halfstep.torch.ledger import Origin
 from halfstep.torch.norms import decide_on, multiply_, scan
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.passes import scaled
 from halfstep.torch.scaler import LossScaler, Ticket
+from halfstep.torch.scaling import Scaling
 from halfstep.torch.sharding import Shards, largest_over_ranks
-from halfstep.torch.stepper import Scaling
+from halfstep.torch.sources import Origin
 from halfstep.torch.unscaled import Unscaled, entered_ticket, gradients_of, scaled_parameters
 from halfstep.torch.wrappers import tell_accelerate_of_skip, unwrapped
 
@@ -104,7 +104,7 @@ class GradScaler(torch.amp.GradScaler):
             self._asked_ranks = self._scale_was_read
         ticket = entered_ticket(optimizer)
         if ticket is None:
-            plain = isinstance(optimizer, Optimizer) and optimizer._ledger._plain_pass
+            plain = isinstance(optimizer, Optimizer) and optimizer._ledger.after_plain_pass()
             if (plain or not self._scale_was_read) and gradients_of(optimizer):
                 raise RuntimeError(
                     "these gradients were never scaled, so they cannot be unscaled. Call "

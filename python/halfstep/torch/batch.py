@@ -6,9 +6,7 @@ is missing or in another format, unusual layouts, DTensors and other devices.
 
 import ctypes
 import functools
-import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor
 
 from halfstep import _native, _structs
 from halfstep.torch.engine import has_kernels, is_capturing
+from halfstep.torch.groups import Settings
 from halfstep.torch.offload import Offload
 from halfstep.torch.roster import Roster
 from halfstep.torch.state import (
@@ -38,16 +37,6 @@ from halfstep.torch.tensors import (
 )
 
 
-@dataclass
-class Settings:
-    """One group's, as the library takes them."""
-
-    group: _structs.Group
-    master: str
-    moment_names: tuple[str, ...]
-    device_lr: Tensor | None = None
-
-
 @functools.cache
 def _keys(names: tuple[str, ...]) -> tuple[Any, ...]:
     moments = tuple(tuple(moment_key(n, m) for n in names) for m in _structs.MOMENT_FORMATS)
@@ -63,13 +52,6 @@ def state_device(weight: Tensor, offload: bool, label: str) -> torch.device:
     return CPU if offload else weight.device
 
 
-def _states_of(parameters: list[Tensor], states: Mapping[Tensor, State]) -> list[State | None]:
-    # Hashing a tensor calls Python, and the two are usually in the same order.
-    if len(states) == len(parameters) and all(map(operator.is_, states, parameters)):
-        return list(states.values())
-    return list(map(states.get, parameters))
-
-
 class Batch:
     """Changes nothing of the optimizer's: new state waits in `new_states`."""
 
@@ -78,13 +60,13 @@ class Batch:
         roster: Roster,
         settings: Sequence[Settings],
         grads: list[Tensor | None],
-        states: Mapping[Tensor, State],
+        states: dict[Tensor, State],
         home: torch.device,
         offload: Offload | None,
     ) -> None:
         self._roster, self._settings, self._offload = roster, settings, offload
         self._weights: list[Tensor] = roster.local_weights()
-        self._states = _states_of(roster.parameters, states)
+        self._states = _native.look_up(states, roster.parameters)
         self._grads = {home: grads}
         self._alive: list[Any] = []
         self.new_states: dict[Tensor, State] = {}

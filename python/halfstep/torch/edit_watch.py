@@ -7,13 +7,11 @@ call for each parameter, and are dropped when a step shows that the scaler is no
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from halfstep.torch.ledger import remove_hooks
+from halfstep.torch.hooks import GradientHooks
 from halfstep.torch.tensors import CPU
 
 
@@ -27,25 +25,22 @@ def _writes_by_scaler() -> int:
 
 class EditWatch:
     def __init__(self, parameters: Callable[[], Sequence[Tensor]]) -> None:
-        self._parameters = parameters
-        self._hooks: dict[int, Any] = {}
-        self._marks: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        self._task = -1
-        weakref.finalize(self, remove_hooks, self._hooks)
-
-    def start(self, parameters: Sequence[Tensor]) -> None:
         watch = weakref.ref(self)
 
         def on_gradient(_: Tensor) -> None:
             if (alive := watch()) is not None:
                 alive._mark_when_pass_ends()
 
-        for p in parameters:
-            if id(p) not in self._hooks and p.requires_grad and not is_lazy(p) and p.is_leaf:
-                self._hooks[id(p)] = p.register_post_accumulate_grad_hook(on_gradient)
+        self._parameters = parameters
+        self._hooks = GradientHooks(on_gradient)
+        self._marks: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._task = -1
+
+    def start(self, parameters: Sequence[Tensor]) -> None:
+        self._hooks.attach(parameters)
 
     def stop(self) -> None:
-        remove_hooks(self._hooks)
+        self._hooks.remove()
         self._marks.clear()
 
     def _mark_when_pass_ends(self) -> None:
@@ -61,12 +56,12 @@ class EditWatch:
         self._marks = {id(p): (weakref.ref(g), g._version) for p, g in pairs if g is not None}
 
     def check(self, parameters: Sequence[Tensor], labels: Sequence[str]) -> None:
-        """Raises if a gradient was written since its backward pass."""
+        """Raises if a gradient was written or replaced since its backward pass."""
         for parameter, label in zip(parameters, labels, strict=True):
             grad, mark = parameter.grad, self._marks.get(id(parameter))
-            if grad is None or mark is None or mark[0]() is not grad:
+            if grad is None or mark is None:
                 continue
-            if grad._version > mark[1] + _writes_by_scaler():
+            if mark[0]() is not grad or grad._version > mark[1] + _writes_by_scaler():
                 raise RuntimeError(
                     f"{label}: the gradient was edited while it still carried the GradScaler's "
                     "scale, so any clipping went too far by that factor. Clip with "

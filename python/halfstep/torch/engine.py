@@ -56,7 +56,7 @@ class Board(ctypes.Structure):
 
 def read_struct(kind: type[S], memory: Tensor) -> S:
     """A copy of the struct at the start of `memory`, which waits for a GPU."""
-    host = memory.cpu()
+    host = memory if memory.is_cpu else memory.cpu()
     return kind.from_buffer_copy(ctypes.string_at(host.data_ptr(), ctypes.sizeof(kind)))
 
 
@@ -104,13 +104,21 @@ class Engine:
     def put(self, field: str, value: Tensor | float) -> int:
         """Sets one of the board's floats without waiting for a GPU, and returns its address."""
         address = self.address(field)
-        if self.device == CPU:
+        if self.cuda_index < 0:
             ctypes.c_float.from_address(address).value = float(value)
         elif isinstance(value, Tensor) and value.device != CPU:
             self.view(field, torch.float32).copy_(value.detach().reshape(1))
         else:
             self.view(field, torch.float32).fill_(float(value))
         return address
+
+    def known_to_have_skipped(self) -> bool:
+        """Whether the last decision was to skip. A GPU is not waited for."""
+        if self.cuda_index >= 0:
+            return False
+        return bool(
+            _structs.Report.from_address(self.address("report")).outcome != _structs.APPLIED
+        )
 
     def stream(self) -> int:
         return 0 if self.cuda_index < 0 else int(torch.cuda.current_stream(self.device).cuda_stream)

@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from halfstep import _structs
+from halfstep import _native, _structs
 from halfstep._structs import new_job
 from halfstep.torch.engine import shared_engine
 from halfstep.torch.roster import label_of
@@ -17,6 +18,16 @@ if TYPE_CHECKING:
     from halfstep.torch.optimizer import Optimizer
 
 _NUMBERS = ("eps", "weight_decay", "momentum", "dampening")
+
+
+@dataclass
+class Settings:
+    """One group's, as the library takes them."""
+
+    group: _structs.Group  # without its tensors
+    master: str
+    moment_names: tuple[str, ...]
+    device_lr: Tensor | None = None  # in place of the group's, to be read on a GPU
 
 
 def split_names(group: dict[str, Any]) -> dict[str, Any]:
@@ -37,10 +48,7 @@ def _number(value: Any, key: str, index: int) -> float:
         raise ValueError(f"group {index}: {key} is {value!r}. It must be one number.") from None
 
 
-def library_group(
-    opt: "Optimizer", group: Mapping[str, Any], index: int
-) -> tuple[_structs.Group, Tensor | None]:
-    """The group without its tensors, and its lr if that must be read on a GPU."""
+def settings_of(opt: "Optimizer", group: Mapping[str, Any], index: int) -> Settings:
     for key, choices in (("master", _structs.MASTER_FORMATS), ("moments", _structs.MOMENT_FORMATS)):
         if group[key] not in choices:
             raise ValueError(
@@ -64,17 +72,19 @@ def library_group(
         described.beta1, described.beta2 = (
             _number(beta, "a beta", index) for beta in group["betas"]
         )
-    lr = group["lr"]
+    names = opt._moment_names[: _native.moment_count(ctypes.addressof(described))]
+    settings, lr = Settings(described, group["master"], names), group["lr"]
     if isinstance(lr, Tensor) and lr.is_cuda and lr.numel() == 1:
-        return described, lr.detach() if opt._lr_factor == 1 else lr.detach() * opt._lr_factor
-    described.lr = _number(lr, "lr", index) * opt._lr_factor
-    return described, None
+        settings.device_lr = lr.detach() if opt._lr_factor == 1 else lr.detach() * opt._lr_factor
+    else:
+        described.lr = _number(lr, "lr", index) * opt._lr_factor
+    return settings
 
 
 def check_settings(opt: "Optimizer", group: Mapping[str, Any], index: int) -> None:
     # The library names a group by its place, so this one is put at its own.
     groups = (_structs.Group * (index + 1))(*[_structs.Group(rule=b"sgd")] * index)
-    groups[index] = library_group(opt, group, index)[0]
+    groups[index] = settings_of(opt, group, index).group
     engine, job = shared_engine(CPU), new_job()
     job.groups, job.group_count = ctypes.addressof(groups), len(groups)
     job.progress = engine.address("progress")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.torch.batch import state_device
-from halfstep.torch.sharding import like_parameter
+from halfstep.torch.dtensors import like_parameter
 from halfstep.torch.state import (
     MASTER_KEYS,
     Formats,

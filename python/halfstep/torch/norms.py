@@ -11,10 +11,12 @@ from torch import Tensor
 
 from halfstep import _native, _structs
 from halfstep._structs import new_job
+from halfstep.torch.dtensors import settled
 from halfstep.torch.engine import Engine, has_kernels, shared_engine
-from halfstep.torch.ledger import Ledger, common_ticket, ledgers_of
+from halfstep.torch.ledger import Ledger, keeping_scale, ledgers_of
 from halfstep.torch.scaler import LossScaler
-from halfstep.torch.sharding import Shards, check_agreement, common_scale, settled
+from halfstep.torch.sharding import Shards, check_agreement, common_scale
+from halfstep.torch.sources import common_ticket
 from halfstep.torch.tensors import CPU, SOURCE, TYPES, dense, local
 
 
@@ -161,8 +163,11 @@ def clip_grad_norm_(
     other_norm = None if float(norm_type) == 2 else _other_norm(params, float(norm_type), shards)
     totals = _scan_own(params if other_norm is None else (), shards)
 
-    with shards.refusing_together():
+    try:
         job = _unscaling_job(params, owners, totals.device)
+    except Exception:
+        shards.refuse()
+        raise
     if shards.groups:
         # A pipeline stage, or a rank without gradients, learns the scale from the others.
         engine = shared_engine(totals.device)
@@ -182,6 +187,6 @@ def clip_grad_norm_(
             "clipped. Pass error_if_nonfinite=False to leave them for the step to skip."
         )
     grads = [p.grad for p in params if p.grad is not None]
-    with Ledger.rewriting(params):
+    with keeping_scale(params):
         multiply_(grads, report[_structs.Report.clip_factor.offset // 8])
     return norm.float()

@@ -1,27 +1,27 @@
 """What every halfstep optimizer shares. A subclass adds a signature and the name of its rule."""
 
 import copy
-import ctypes
+import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol, TypedDict
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from halfstep import _native, _structs
+from halfstep import _structs
 from halfstep._structs import new_job
 from halfstep.torch import checkpoint, masters, partitions
-from halfstep.torch.batch import Settings
 from halfstep.torch.edit_watch import EditWatch
-from halfstep.torch.groups import check_group, library_group, split_names
+from halfstep.torch.groups import Settings, check_group, settings_of, split_names
 from halfstep.torch.ledger import Ledger
-from halfstep.torch.passes import SCALED_TWICE, scaled
+from halfstep.torch.passes import scaled
 from halfstep.torch.reports import Report
 from halfstep.torch.roster import Roster
-from halfstep.torch.scaler import LossScaler, Ticket
-from halfstep.torch.stepper import Scaling, Stepper
+from halfstep.torch.scaler import LossScaler
+from halfstep.torch.scaling import Scaling, scaling_of, warn_if_unscaled
+from halfstep.torch.stepper import Stepper
 from halfstep.torch.strays import Strays
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -163,10 +163,10 @@ class Optimizer(torch.optim.Optimizer):
         added = self.param_groups[-1]["params"]
         self._edit_watch.start([p for p in added if p.dtype == torch.float16])
 
-    def _parameters(self) -> Sequence[Tensor]:
+    def _parameters(self) -> list[Tensor]:
         return [p for group in getattr(self, "param_groups", ()) for p in group["params"]]
 
-    def _with_gradients(self) -> Sequence[Tensor]:
+    def _with_gradients(self) -> list[Tensor]:
         if self._zero is None:
             return self._parameters()
         return [p for group in self._zero.param_groups for p in group["params"]]
@@ -183,9 +183,7 @@ class Optimizer(torch.optim.Optimizer):
         return roster
 
     def _settings(self, group: Mapping[str, Any], index: int) -> Settings:
-        described, device_lr = library_group(self, group, index)
-        names = self._moment_names[: _native.moment_count(ctypes.addressof(described))]
-        return Settings(described, group["master"], names, device_lr)
+        return settings_of(self, group, index)
 
     def _new_job(self) -> _structs.Job:
         if self.max_grad_norm is not None and not self.max_grad_norm >= 0:
@@ -276,66 +274,6 @@ class Optimizer(torch.optim.Optimizer):
         self._ledger.accept_edits()
         self._edit_watch.mark()
 
-    def _scaling_by(self, ticket: Ticket | None) -> Scaling:
-        if ticket is None:
-            return Scaling()
-        scaler = ticket.scaler
-        scaler._members.add(self)
-        # The scaler has already answered for an older scale.
-        if ticket is not scaler._current and not ticket.replayed:
-            return Scaling(ticket.scale)
-        return Scaling(ticket.scale, scaler=scaler, hold=not scaler._completes_iteration(self))
-
-    def _scaling(self, roster: Roster, grads: list[Tensor | None]) -> Scaling:
-        ticket = self._ledger.ticket(roster.parameters, grads, roster.labels.__getitem__)
-        if getattr(self, "grad_scale", None) is None:
-            self._edit_watch.stop()
-        else:
-            self._edit_watch.check(roster.parameters, roster.labels)
-            self._edit_watch.start(roster.parameters)
-        if self._handed_over is not None:
-            scaling = self._handed_over
-        elif hasattr(self, "found_inf"):
-            if ticket is not None:
-                raise RuntimeError(SCALED_TWICE)
-            scaling = Scaling(getattr(self, "grad_scale", None), found_overflow=self.found_inf)
-        else:
-            scaling = self._scaling_by(ticket)
-            if ticket is None and self._cannot_tell_scale(roster, grads):
-                scaling.standby = self._scaling_by(self.scaler._ticket() if self.scaler else None)
-            elif ticket is None:
-                self._warn_if_unscaled(roster, grads)
-        for s in (scaling, scaling.standby):
-            if s is not None:
-                s.factor, s.device_factor = self._ledger.factor, self._ledger.device_factor
-        return scaling
-
-    def _cannot_tell_scale(self, roster: Roster, grads: list[Tensor | None]) -> bool:
-        """A pipeline stage's gradients carry the scale of the last stage's backward pass."""
-        if roster.shards.named is not None and self._zero is None:
-            return True
-        return bool(roster.shards.groups) and all(g is None for g in grads)
-
-    def _warn_if_unscaled(self, roster: Roster, grads: list[Tensor | None]) -> None:
-        if self._ledger.may_be_copies():
-            warnings.warn(
-                "these gradients were set by hand after a scaled backward pass, and are taken as "
-                "unscaled. If they are copies of its own, call opt.accept_grad_edits() first.",
-                stacklevel=7,
-            )
-        if self.scaler is None:
-            return
-        if self._warned_unscaled or torch.float16 not in {g.dtype for g in grads if g is not None}:
-            return
-        first = next(i for i, g in enumerate(grads) if g is not None and g.dtype == torch.float16)
-        self._warned_unscaled = True
-        warnings.warn(
-            f"{roster.labels[first]}: this float16 gradient was never scaled, so its small values "
-            "are lost. Call opt.backward(loss) in place of loss.backward(), or pass scaler=None "
-            "if that is meant.",
-            stacklevel=7,
-        )
-
     # The step.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -359,23 +297,20 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         roster = self._roster()
-        grads = [p.grad for p in roster.parameters]
-        for repeat in roster.repeats:
-            grads[repeat] = None
+        grads = roster.gradients()
         own_grads = roster.local_grads(grads)
-        with roster.shards.refusing_together():
+        try:
             settings = [self._settings(group, i) for i, group in enumerate(self.param_groups)]
             if partitions.is_placeholder_step(self.param_groups):
                 self._stepper.create_state(roster, settings, own_grads, self.state)
                 return loss
-            job, scaling = self._new_job(), self._scaling(roster, grads)
-        with torch.no_grad():
-            scaling = self._stepper.step(roster, settings, own_grads, self.state, job, scaling)
+            job, scaling = self._new_job(), scaling_of(self, roster, grads)
+        except Exception:
+            roster.shards.refuse()
+            raise
+        scaling = self._stepper.step(roster, settings, own_grads, self.state, job, scaling)
         if scaling.standby is not None:  # which was not needed
-            self._warn_if_unscaled(roster, grads)
-        # Autograd must see the write, or a retained graph would use the new weights.
-        written = [p for p, g in zip(roster.parameters, grads, strict=True) if g is not None]
-        torch.autograd.graph.increment_version(written)
+            warn_if_unscaled(self, roster, grads)
         self._ledger.note_step()
         if scaling.scaler is not None:
             scaling.scaler._note_step(self, advanced=not scaling.hold)
@@ -384,6 +319,26 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper.raise_collapse()
         return loss
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch wraps `step` for hooks and the profiler, which costs as much as stepping 200,000
+        elements. This goes round its wrapper while neither is in use."""
+        wrapped = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            watched = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd.profiler._is_profiler_enabled
+            )
+            return (wrapped if watched else func)(self, *args, **kwargs)
+
+        return step
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._ledger.note_zeroed()

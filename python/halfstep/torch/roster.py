@@ -1,16 +1,17 @@
 """An optimizer's parameters in one flat order, with what stays the same from step to step."""
 
 import ctypes
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from halfstep import _structs
-from halfstep.torch.sharding import Shards, first_index, has_whole_rows, is_dtensor, settled
+from halfstep import _native, _structs
+from halfstep.torch.dtensors import first_index, has_whole_rows, is_dtensor, settled
+from halfstep.torch.sharding import Shards
 from halfstep.torch.state import wanted_moments
+from halfstep.torch.tensors import gradients
 
 Group = Mapping[str, Any]
 
@@ -20,6 +21,10 @@ def label_of(group: Group, group_index: int, index: int) -> str:
     names = group.get("param_names") or ()
     named = index < len(names)
     return f"group {group_index}, " + (f'"{names[index]}"' if named else f"tensor {index}")
+
+
+def _as_list(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return parameters if isinstance(parameters, list) else list(parameters)
 
 
 class Roster:
@@ -32,13 +37,13 @@ class Roster:
         self._encoded: list[bytes | None] = []
         self._moments: list[str] = []
         self._groups = [(list(group["params"]), group["moments"]) for group in groups]
-        self.repeats: list[int] = []
+        self._repeats: list[int] = []
         seen: set[int] = set()
         for g, group in enumerate(groups):
             begin, names = len(self.parameters), group.get("param_names") or ()
             for i, parameter in enumerate(group["params"]):
                 if id(parameter) in seen:
-                    self.repeats.append(len(self.parameters))
+                    self._repeats.append(len(self.parameters))
                 seen.add(id(parameter))
                 self.parameters.append(parameter)
                 self.labels.append(label_of(group, g, i))
@@ -61,13 +66,19 @@ class Roster:
         """Frameworks swap parameters inside the groups, so this is asked on every step."""
         return len(groups) == len(self._groups) and all(
             moments == group["moments"]
-            and len(parameters) == len(group["params"])
-            and all(map(operator.is_, parameters, group["params"]))
+            and _native.same_objects(parameters, _as_list(group["params"]))
             for (parameters, moments), group in zip(self._groups, groups, strict=True)
         )
 
     def moments(self, index: int) -> str:
         return self._moments[index]
+
+    def gradients(self) -> list[Tensor | None]:
+        """A parameter that is listed twice has its gradient only the first time."""
+        grads = gradients(self.parameters)
+        for repeat in self._repeats:
+            grads[repeat] = None
+        return grads
 
     def local_weights(self) -> list[Tensor]:
         """With each DTensor's own shard in its place, which the extension can step directly."""

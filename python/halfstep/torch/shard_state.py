@@ -14,13 +14,8 @@ import torch
 from torch import Tensor
 
 from halfstep import _structs
-from halfstep.torch.sharding import (
-    first_index,
-    has_whole_rows,
-    is_dtensor,
-    is_flat_shard,
-    like_parameter,
-)
+from halfstep.torch.dtensors import first_index, has_whole_rows, is_dtensor, like_parameter
+from halfstep.torch.sharding import is_flat_shard
 from halfstep.torch.state import (
     MASTER_KEYS,
     State,

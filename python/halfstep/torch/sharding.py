@@ -1,11 +1,8 @@
 """Parameters that are spread over ranks: who counts what, and how the ranks agree."""
 
-import ctypes
 import itertools
 import math
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep.torch.tensors import CPU, local
+from halfstep.torch.dtensors import is_dtensor
+from halfstep.torch.tensors import CPU, device_of
 
 # A double holds this many ranks' bits exactly, so adding them up loses none.
 _RANKS_PER_WORD = 52
@@ -22,12 +20,6 @@ _TOTALS = 4
 _SCALED, _SCALES, _SQUARED_SCALES, _PLAIN, _REFUSING, _SETS = range(6)
 # No step is applied with a gradient of this size, yet the scale does not back off for it.
 _HOPELESS = 1e300
-_WATCHED_BYTES = 256
-
-
-def is_dtensor(t: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(t, module.DTensor)
 
 
 def is_flat_shard(parameter: Tensor) -> bool:
@@ -37,59 +29,6 @@ def is_flat_shard(parameter: Tensor) -> bool:
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def settled(grad: Any, parameter: Any) -> Any:
-    """The gradient placed as its parameter is. Tensor parallelism can leave it a partial sum."""
-    if is_dtensor(grad) and is_dtensor(parameter) and grad.placements != parameter.placements:
-        return grad.redistribute(placements=parameter.placements)
-    return grad
-
-
-def local_version(grad: Any) -> int:
-    """Counts the writes to a DTensor's own part, into which FSDP accumulates.
-
-    On the CPU, foreach operations such as PyTorch's clipping write it uncounted. A change in its
-    first bytes gives them away.
-    """
-    part = getattr(grad, "_local_tensor", None)
-    if part is None:
-        return 0
-    if type(part) is Tensor and part.is_cpu and part.is_contiguous() and part.numel() > 0:
-        seen = part._version, ctypes.string_at(part.data_ptr(), min(part.nbytes, _WATCHED_BYTES))
-        last = getattr(grad, "_halfstep_seen", seen)
-        if seen[0] == last[0] and seen[1] != last[1]:
-            torch.autograd.graph.increment_version(part)
-        grad._halfstep_seen = part._version, seen[1]
-    return int(part._version)
-
-
-def first_index(t: Any) -> int:
-    """Where this rank's first element lies in the whole tensor."""
-    if not is_dtensor(t) or local(t).numel() == 0:
-        return 0
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    _, offset = compute_local_shape_and_global_offset(t.shape, t.device_mesh, t.placements)
-    return sum(start * math.prod(t.shape[d + 1 :]) for d, start in enumerate(offset))
-
-
-def has_whole_rows(t: Any) -> bool:
-    """Whether only dimension 0 is divided among ranks, if any is."""
-    return not is_dtensor(t) or all(getattr(p, "dim", 0) == 0 for p in t.placements)
-
-
-def like_parameter(part: Tensor, parameter: Any, shape: Sequence[int] | None = None) -> Tensor:
-    """This rank's part of some state as a whole that is placed as the parameter is."""
-    if not is_dtensor(parameter):
-        return part
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import TensorMeta
-
-    whole = torch.empty(tuple(parameter.shape if shape is None else shape), device="meta")
-    meta = TensorMeta(whole.shape, whole.stride(), part.dtype)
-    # DTensor.from_local would copy offloaded state to the mesh's GPU.
-    return DTensor(part, parameter._spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
 
 
 def _all_reduce(values: Tensor, group: Any, operation: Any) -> Tensor:
@@ -187,7 +126,7 @@ class Shards:
         copies = [r for s in spreads.values() for r in s.copied if r <= spanned]
         firsts = {min(ranks) for ranks in (*by_meshes, *copies)}
         elsewhere = frozenset(k for k, spread in spreads.items() if not firsts <= spread.one_copy)
-        device = local(parameters[0]).device if parameters else CPU
+        device = device_of(parameters[0]) if parameters else CPU
         return cls(tuple(widest.values()), named if spanned else None, part, device, elsewhere)
 
     def is_replica(self, parameter: Tensor) -> bool:
@@ -238,16 +177,11 @@ class Shards:
             slots = _all_reduce(slots, group, dist.ReduceOp.SUM)
         return list(slots[0, slots[1] > 0].tolist())
 
-    @contextmanager
-    def refusing_together(self) -> Iterator[None]:
-        """An error raised in here takes this rank's place in the all-reduce, so none hangs."""
-        try:
-            yield
-        except Exception:
-            if self.groups:
-                totals = torch.tensor([0, _HOPELESS, 0, 0], dtype=torch.float64, device=CPU)
-                self.add_up(totals, too_large=True, refusing=True)
-            raise
+    def refuse(self) -> None:
+        """Takes this rank's part in the all-reduce before it raises, so that none hangs."""
+        if self.groups:
+            totals = torch.tensor([0, _HOPELESS, 0, 0], dtype=torch.float64, device=CPU)
+            self.add_up(totals, too_large=True, refusing=True)
 
 
 def _rank_sets(values: list[float]) -> tuple[list[int], list[int]]:

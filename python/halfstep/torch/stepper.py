@@ -2,23 +2,24 @@
 
 import ctypes
 import math
-from collections.abc import MutableMapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from halfstep import _structs
 from halfstep._structs import new_job
-from halfstep.torch.batch import Batch, Settings
+from halfstep.torch.batch import Batch
 from halfstep.torch.engine import Engine, as_bytes, has_kernels, is_capturing, read_struct
+from halfstep.torch.groups import Settings
 from halfstep.torch.journal import Journal, Outcome
 from halfstep.torch.offload import Offload
 from halfstep.torch.roster import Roster
-from halfstep.torch.scaler import LossScaler
+from halfstep.torch.scaling import Scaling
 from halfstep.torch.sharding import Shards, check_agreement, common_scale
 from halfstep.torch.state import State
-from halfstep.torch.tensors import CPU, local
+from halfstep.torch.tensors import CPU, device_of, note_written
 
 # A job for each device, the home device's first.
 Jobs = list[tuple[Engine, _structs.Job]]
@@ -27,23 +28,7 @@ Jobs = list[tuple[Engine, _structs.Job]]
 _TOO_LARGE = 2.0**63
 
 
-@dataclass
-class Scaling:
-    """What stands between the stored gradients and the true ones."""
-
-    loss_scale: Tensor | None = None  # that produced them
-    unscaled: bool = False  # they have been divided by it already
-    found_overflow: Tensor | float | None = None
-    scaler: LossScaler | None = None  # that should learn the outcome
-    hold: bool = False
-    factor: float = 1.0
-    device_factor: Tensor | None = None
-    totals: Tensor | None = None  # of a scan that the caller has made, in place of the step's
-    # For a rank that cannot tell, in case the others' gradients are scaled.
-    standby: "Scaling | None" = None
-
-
-def _keep_state(batch: Batch, states: MutableMapping[Tensor, State]) -> None:
+def _keep_state(batch: Batch, states: dict[Tensor, State]) -> None:
     for parameter, state in batch.new_states.items():
         states[parameter].clear()
         states[parameter].update(state)
@@ -63,7 +48,7 @@ class Stepper:
 
     def _move_home(self, parameters: Sequence[Tensor]) -> Engine:
         """The first parameter's device decides, and holds the run's counters."""
-        device = local(parameters[0]).device if parameters and self._offload is None else CPU
+        device = device_of(parameters[0]) if parameters and self._offload is None else CPU
         home = self._engine(device if has_kernels(device) else CPU)
         if home is not self._home:
             self.journal.catch_up()
@@ -88,10 +73,9 @@ class Stepper:
     def _set_scaling(self, job: _structs.Job, scaling: Scaling) -> None:
         home = self._home
         job.grad_factor = scaling.factor
-        job.loss_scale = home.put(
-            "loss_scale", 0.0 if scaling.loss_scale is None else scaling.loss_scale
-        )
-        if scaling.loss_scale is None:
+        scale = scaling.loss_scale
+        job.loss_scale = home.put("loss_scale", 0.0 if scale is None else scale)
+        if scale is None:
             job.loss_scale = None
         elif scaling.unscaled:
             job.loss_scale = home.put("grad_scale", 1.0)
@@ -108,7 +92,7 @@ class Stepper:
         roster: Roster,
         settings: Sequence[Settings],
         grads: list[Tensor | None],
-        states: MutableMapping[Tensor, State],
+        states: dict[Tensor, State],
     ) -> None:
         """What a step with these gradients would create, without the step or any other rank."""
         home = self._move_home(roster.parameters)
@@ -123,14 +107,14 @@ class Stepper:
         roster: Roster,
         settings: Sequence[Settings],
         grads: list[Tensor | None],
-        states: MutableMapping[Tensor, State],
+        states: dict[Tensor, State],
         job: _structs.Job,
         scaling: Scaling,
     ) -> Scaling:
         """`job` has the optimizer's own settings. Returns the scaling that was used."""
         home, shards, answer = self._move_home(roster.parameters), roster.shards, None
         try:
-            with shards.refusing_together():
+            try:
                 batch = Batch(roster, settings, grads, states, home.device, self._offload)
                 jobs = self._describe(batch, job, len(roster.parameters))
                 self._set_scaling(job, scaling)
@@ -138,6 +122,9 @@ class Stepper:
                 in_parts = not alone or scaling.totals is not None
                 if in_parts:
                     self._check_and_scan(jobs, scaling.totals, shared=bool(shards.groups))
+            except Exception:
+                shards.refuse()
+                raise
             if shards.groups:
                 scaling, answer = self._agree(shards, job, scaling)
             if in_parts:
@@ -149,8 +136,10 @@ class Stepper:
                 self._offload.finish()
 
         _keep_state(batch, states)
-        for weight, working in batch.write_backs:
-            weight.copy_(working)
+        if not home.known_to_have_skipped():
+            for weight, working in batch.write_backs:
+                weight.copy_(working)
+            note_written(roster.parameters, grads)
         outcome = Outcome([engine.memory for engine, _ in jobs], roster.names, answer)
         if is_capturing(home.device):
             self.journal.captured = outcome
@@ -228,7 +217,7 @@ class Stepper:
         home, reports = self._home, job.tensor_reports
         if self._offload is None:
             home.run(_structs.UPDATE, job, "report")
-        elif read_struct(_structs.Report, home.view("report")).outcome == _structs.APPLIED:
+        elif not home.known_to_have_skipped():
             for begin, end in self._offload.pieces():
                 batch.describe(job, CPU, begin, end)
                 job.tensor_reports = reports + begin * ctypes.sizeof(_structs.TensorReport)

@@ -2,15 +2,16 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from halfstep.torch.ledger import Ledger, Origin, all_ledgers, ledgers_of
+from halfstep.torch.ledger import Ledger, all_ledgers, ledgers_of
 from halfstep.torch.scaler import Ticket
+from halfstep.torch.sources import Origin
 
 # Walking a graph is slow, so only an optimizer's first losses are searched.
 _SEARCHES = 8
@@ -36,7 +37,7 @@ class Strays:
         self._ledger: Ledger | None = None
         self._searches = 0
 
-    def _parameters(self) -> Sequence[Tensor]:
+    def _parameters(self) -> list[Tensor]:
         return list(self._found.values())
 
     def search(self, loss: Tensor) -> None:

@@ -1,12 +1,13 @@
 """What halfstep needs to know of a tensor: where its elements are, and whether it can be used."""
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfstep import _structs
+from halfstep import _native, _structs
 
 CPU = torch.device("cpu")
 TYPES = {torch.float32: _structs.FP32, torch.float16: _structs.FP16, torch.bfloat16: _structs.BF16}
@@ -24,8 +25,36 @@ def _describe(t: Tensor) -> tuple[Any, ...]:
     return t.data_ptr(), kind, bits, _DEVICES[device.type], device.index or 0, t.shape, t.stride()
 
 
+def _impl_word() -> int:
+    """Which word of a tensor object points to its TensorImpl, or 0. It serves only to prefetch."""
+    probe = torch.empty(0, device=CPU)
+    count = torch._C.TensorBase.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
+    words = list((ctypes.c_void_p * count).from_address(id(probe)))
+    return words.index(probe._cdata) if probe._cdata in words else 0
+
+
 # How the extension reads tensors.
-SOURCE = (Tensor, torch.nn.Parameter, getattr(Tensor, "__dlpack_c_exchange_api__", None), _describe)
+_EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+SOURCE = (Tensor, torch.nn.Parameter, _EXCHANGE_API, _describe, _impl_word())
+
+
+def attributes(tensors: list[Any], name: str) -> list[Any]:
+    """`getattr(t, name, None)` of each, several times as fast as a loop in Python."""
+    return _native.attributes(SOURCE, tensors, name)
+
+
+def gradients(parameters: list[Tensor]) -> list[Tensor | None]:
+    return attributes(parameters, "grad")
+
+
+def note_written(parameters: list[Tensor], grads: list[Tensor | None]) -> None:
+    """Of those with a gradient. Autograd must know, or a retained graph would use new weights."""
+    torch.autograd.graph.increment_version(_native.with_gradients(SOURCE, parameters, grads))
+
+
+def device_of(t: Tensor) -> torch.device:
+    """Of this rank's elements."""
+    return getattr(t, "_local_tensor", t).device
 
 
 def local(t: Tensor) -> Tensor:
@@ -74,7 +103,7 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
 
 
 def dense(t: Tensor) -> Tensor:
-    return t if is_dense(t) else t.contiguous()
+    return (t if is_dense(t) else t.contiguous()).resolve_neg()
 
 
 def empty_as(like: Tensor, dtype: torch.dtype, device: torch.device, pin: bool = False) -> Tensor:
@@ -89,7 +118,7 @@ def empty_as(like: Tensor, dtype: torch.dtype, device: torch.device, pin: bool =
 def arranged(t: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`t` itself if it already is in the order of `dense(like)`, or else such a copy."""
     in_order = same_layout(t, like) if is_dense(like) else t.is_contiguous()
-    if in_order and t.dtype == dtype and t.device == device:
+    if in_order and t.dtype == dtype and t.device == device and not t.is_neg():
         return t
     return empty_as(like, dtype, device).copy_(t)
 

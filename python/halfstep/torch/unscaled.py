@@ -29,7 +29,7 @@ def entered_ticket(optimizer: Any) -> Ticket | None:
         return None
     roster = optimizer._roster()
     grads = [p.grad for p in roster.parameters]
-    return optimizer._ledger.ticket(roster.parameters, grads, roster.labels.__getitem__)
+    return optimizer._ledger.ticket(roster.parameters, grads, roster.labels)
 
 
 @dataclass

@@ -170,7 +170,7 @@ def _patch_tensors(patch):
     real_source = tensors.SOURCE
     for name, module in list(sys.modules.items()):
         if name.startswith("halfstep") and getattr(module, "SOURCE", None) is real_source:
-            patch.setattr(module, "SOURCE", (*real_source[:2], None, real_source[3]))
+            patch.setattr(module, "SOURCE", (*real_source[:2], None, *real_source[3:]))
 
 
 def _patch_cuda(patch, simulation):

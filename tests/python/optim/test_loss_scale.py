@@ -153,6 +153,18 @@ def test_editing_scaled_gradients_raises_until_it_is_accepted(edit, dtype):
     torch.testing.assert_close(opt.master(p), p.grad.float() / -65536)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_editing_gradients_under_pytorchs_scaler_raises_until_it_is_accepted(in_place):
+    opt, scaler = sgd(p := parameter([0.0], FP16)), torch.amp.GradScaler("cpu", 8.0)
+    scaler.scale(p.float().sum()).backward()
+    p.grad = p.grad.clamp_(max=4) if in_place else p.grad.clamp(max=4)
+    with pytest.raises(RuntimeError, match=r"max_grad_norm.*accept_grad_edits"):
+        scaler.step(opt)
+    opt.accept_grad_edits()
+    scaler.step(opt)
+    assert p.item() == -0.5
+
+
 def test_our_clipping_knows_the_scale_and_the_deferred_factor():
     opt = sgd(p := parameter([0.0] * 4, FP16), scale=1024.0)
     opt.backward(p.float().sum() * 16)
@@ -259,6 +271,19 @@ def test_no_order_of_calls_applies_a_wrong_gradient(calls):
             else:
                 assert before - p.item() == pytest.approx(true, abs=1e-4)
                 used = True
+
+
+def test_pass_that_reaches_only_some_gradients_leaves_the_others_their_scale():
+    opt = sgd(a := parameter([0.0]), b := parameter([0.0]), scale=8.0)
+    opt.backward((a + b).sum())
+    opt.backward(a.sum())
+    opt.step()
+    assert (a.item(), b.item()) == (-2, -1)
+    opt.zero_grad(set_to_none=False)
+    opt.backward(a.sum())
+    sgd(parameter([0.0]), scale=4.0).backward(b.sum())
+    with pytest.raises(RuntimeError, match=r"tensor 1: gradients from different loss scales"):
+        opt.step()
 
 
 @pytest.mark.parametrize("set_to_none", [False, True])

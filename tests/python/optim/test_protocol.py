@@ -19,6 +19,10 @@ from optim_support import (
     train,
 )
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import halfstep.torch as hs
 from halfstep import _native, _structs
@@ -112,6 +116,44 @@ def test_retained_graph_sees_that_the_weights_changed():
     opt.step()
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("gapped", [False, True])
+def test_retained_graph_outlives_a_skipped_step(gapped):
+    opt = hs.AdamW([p := torch.nn.Parameter(torch.ones(4)[:: 1 + gapped])])
+    loss = (p * p).sum()
+    step_with(opt, torch.inf)
+    opt.zero_grad()
+    loss.backward()
+    assert (p.grad == 2).all()
+
+
+@pytest.mark.parametrize(
+    "register", [register_optimizer_step_pre_hook, register_optimizer_step_post_hook]
+)
+def test_hooks_for_all_optimizers_see_a_step(register):
+    opt, seen = hs.AdamW([parameter([1.0])]), []
+    with register(lambda stepped, *_: seen.append(stepped)):
+        step_with(opt, 1.0)
+    assert seen == [opt]
+
+
+def test_profiler_sees_a_step():
+    opt = hs.AdamW([parameter([1.0])])
+    with torch.autograd.profiler.profile() as profile:
+        step_with(opt, 1.0)
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.function_events]
+
+
+def test_state_is_found_in_any_order_and_wherever_its_memory_has_moved():
+    ours, theirs = ([parameter([float(i)] * 2) for i in range(40)] for _ in range(2))
+    for opt in hs.SGD(ours, momentum=0.5), torch.optim.SGD(theirs, momentum=0.5):
+        step_with(opt, *[i if i % 3 else None for i in range(40)])
+        step_with(opt, *range(40))
+        for state in opt.state.values():
+            state["momentum_buffer"].data = state["momentum_buffer"] * 1000
+        step_with(opt, *range(40))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_adabelief_reset_restarts_the_moments():

@@ -80,6 +80,17 @@ def test_layouts_of_weight_gradient_and_loaded_state_do_not_matter(weight, grad,
     assert contents(opt) == contents(plain)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("negated", ["gradient", "weight"])
+def test_imaginary_part_of_a_conjugate_is_read_with_its_sign(negated, size):
+    lazy = torch.full((size,), -2j).conj().imag
+    p = nn.Parameter(lazy if negated == "weight" else torch.full((size,), 2.0))
+    p.grad = lazy if negated == "gradient" else torch.full((size,), 2.0)
+    assert hs.clip_grad_norm_(p, 10.0).item() == pytest.approx(2 * size**0.5)
+    hs.SGD([p], lr=0.25).step()
+    assert p.tolist() == [1.5] * size
+
+
 def test_expanded_gradient_is_read_as_its_values():
     p, q = parameter(torch.ones(4, 4)), parameter(torch.ones(4, 4))
     grad = torch.randn(4, 1).expand(4, 4)
@@ -217,5 +228,5 @@ def test_subclass_of_parameter_is_stepped():
 def test_pytorch_without_the_exchange_api_gives_the_same_bits(dtype, monkeypatch):
     values, grad = torch.randn(2, 70, 70).to(dtype)
     usual = run([parameter(values.t(), dtype)], [grad], moments="int8")
-    monkeypatch.setattr(batch, "SOURCE", (*tensors.SOURCE[:2], None, tensors.SOURCE[3]))
+    monkeypatch.setattr(batch, "SOURCE", (*tensors.SOURCE[:2], None, *tensors.SOURCE[3:]))
     assert contents(run([parameter(values.t(), dtype)], [grad], moments="int8")) == contents(usual)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from halfstep import _structs
-from halfstep.torch.batch import Settings
+from halfstep.torch.groups import Settings
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.rules import SGD, AdamW
 

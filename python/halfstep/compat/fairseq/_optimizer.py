@@ -15,8 +15,8 @@ from halfstep.compat.fairseq._scaler import Scaler
 from halfstep.torch.norms import scan
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.reports import TrainingCollapsed
+from halfstep.torch.scaling import Scaling
 from halfstep.torch.sharding import Shards
-from halfstep.torch.stepper import Scaling
 
 if TYPE_CHECKING:
     FairseqOptimizer = object

@@ -6,8 +6,8 @@ import math
 import torch
 from torch import nn
 
+from halfstep.torch.dtensors import is_dtensor
 from halfstep.torch.optimizer import Optimizer
-from halfstep.torch.sharding import is_dtensor
 from halfstep.torch.wrappers import unwrapped
 
 from . import findings, trial

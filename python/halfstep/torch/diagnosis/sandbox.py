@@ -4,13 +4,13 @@ import contextlib
 import itertools
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from halfstep.torch.ledger import Ledger, ledgers_of
+from halfstep.torch.ledger import ledgers_of
 from halfstep.torch.tensors import local
 
 
@@ -66,22 +66,6 @@ class _RandomState:
             torch.cuda.set_rng_state(self._cuda)
 
 
-class _LedgerState:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._plain_pass = ledger, list(ledger._plain_pass)
-        # Hooks on the parameters refer to these two objects, which therefore stay.
-        self._fields = {
-            name: dict(value) if isinstance(value, dict) else value
-            for name, value in vars(ledger).items()
-            if name not in ("_hooks", "_plain_pass")
-        }
-
-    def restore(self) -> None:
-        vars(self._ledger).update(self._fields)
-        self._ledger._plain_pass.clear()
-        self._ledger._plain_pass.extend(self._plain_pass)
-
-
 class Sandbox:
     """Sets gradients aside, and keeps weights, buffers and random state on the host."""
 
@@ -91,7 +75,7 @@ class Sandbox:
         self._buffers = Buffers(model, host=True)
         self._random = _RandomState()
         self._grads: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self._ledgers: dict[int, _LedgerState] = {}
+        self._ledgers: dict[int, Callable[[], None]] = {}
         self.set_aside(weight for weight, _ in self._weights.values())
 
     def set_aside(self, leaves: Iterable[torch.Tensor]) -> None:
@@ -100,7 +84,7 @@ class Sandbox:
         # Their optimizers know which loss scale each gradient carries, and must not forget it.
         for ledger in ledgers_of(new) if new else ():
             if ledger is not None and id(ledger) not in self._ledgers:
-                self._ledgers[id(ledger)] = _LedgerState(ledger)
+                self._ledgers[id(ledger)] = ledger.saved()
         for leaf in new:
             self._grads[id(leaf)] = (leaf, leaf.grad)
             leaf.grad = None
@@ -121,8 +105,8 @@ class Sandbox:
         self.reset()
         for leaf, grad in self._grads.values():
             leaf.grad = grad
-        for ledger in self._ledgers.values():
-            ledger.restore()
+        for restore in self._ledgers.values():
+            restore()
 
 
 @contextlib.contextmanager
