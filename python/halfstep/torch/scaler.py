@@ -82,6 +82,7 @@ class LossScaler:
         self._current: Ticket | None = None
         self._members: weakref.WeakSet[object] = weakref.WeakSet()
         self._stepped: weakref.WeakSet[object] = weakref.WeakSet()
+        self._awaited_members = 0  # of a loaded run; some join only as they step
         self._advances_itself = True
 
     def get_scale(self) -> float:
@@ -124,9 +125,11 @@ class LossScaler:
         return self._current
 
     def _completes_iteration(self, user: object) -> bool:
-        waited_for = (m for m in self._members if m is not user and m not in self._stepped)
-        return self._advances_itself and (
-            user in self._stepped or not any(True for _ in waited_for)
+        if not self._advances_itself:
+            return False
+        return user in self._stepped or (
+            len(self._members) >= self._awaited_members
+            and all(member is user or member in self._stepped for member in self._members)
         )
 
     def _note_step(self, user: object, advanced: bool) -> None:
@@ -140,5 +143,5 @@ class LossScaler:
         self._begin_iteration()
 
     def _begin_iteration(self) -> None:
-        self._current = None
+        self._current, self._awaited_members = None, 0
         self._stepped.clear()
