@@ -10,11 +10,11 @@ from halfstep import _native, _structs
 
 # One for each rule, over all formats. After a deliberate change, `digest` gives the new values.
 DIGESTS = {
-    "adamw": "d3658f56a23aed25",
-    "adabelief": "f55aaf105bb2ded4",
-    "radam": "5a5be752cfa45647",
-    "sgd": "de675e267ace8df0",
-    "lion": "6df12b20cffc0f5c",
+    "adamw": "5ec823612253489c",
+    "adabelief": "50d502c43670c91f",
+    "radam": "9a2fa259d07e193c",
+    "sgd": "71ee610d2cbc929f",
+    "lion": "f76755b8c055f298",
 }
 
 _SIZE = 33_001  # more than a chunk, and ending in a partial vector

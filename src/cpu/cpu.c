@@ -10,29 +10,40 @@
 /* Below this many elements, waking a second thread costs more than it saves. */
 #define PARALLEL_FROM (UINT64_C(2) * CHUNK_SIZE)
 
-/* One pass over all the chunks, which threads claim a batch at a time. */
+/* A thread claims this share of the chunks that are left, up to a limit: long streams at first,
+ * and an even finish. */
+#define CLAIM_DIVISOR 64
+#define LARGEST_CLAIM 32
+
+/* One pass over all the chunks. */
 typedef struct pass {
     const cpu_target *target;
     const plan *work;
     chunk_result *results;
     bool updating;
     float multiplier;
-    uint64_t batch;
+    uint64_t smallest_claim;
     _Atomic uint64_t claimed;
 } pass;
 
-/* The loops prefetch only further along a buffer, which leaves a small tensor mostly to this. */
-KERNEL void prefetch_start(const planned_tensor *t, bool updating)
+static void prefetch_up_to(const void *array, uint64_t bytes, uint64_t most)
 {
-    const size_t count = t->size < UPDATE_AHEAD ? (size_t)t->size : UPDATE_AHEAD;
-    prefetch(t->grad, type_width(t->kind.grads), 0, count);
+    for (uint64_t byte = 0; byte < bytes && byte < most; byte += CACHE_LINE)
+        prefetch_line(array, byte);
+}
+
+/* The loops prefetch only further along a buffer, which leaves a small tensor mostly to this. */
+static void prefetch_start(const planned_tensor *t, bool updating)
+{
+    const variant v = t->kind;
+    prefetch_up_to(t->grad, t->size * type_width(v.grads), updating ? UPDATE_AHEAD : SCAN_AHEAD);
     if (!updating)
         return;
-    prefetch(t->steps, sizeof *t->steps, 0, 1);
-    prefetch(t->weight, type_width(weight_type_of(t->kind.weights)), 0, count);
-    prefetch(t->master, master_width(t->kind.weights), 0, count);
-    for (int k = 0; k < t->kind.moment_count; k++)
-        prefetch(t->moments[k], moment_width(t->kind.moments), 0, count);
+    prefetch_line(t->steps, 0);
+    prefetch_up_to(t->weight, t->size * type_width(weight_type_of(v.weights)), UPDATE_AHEAD);
+    prefetch_up_to(t->master, t->size * master_width(v.weights), UPDATE_AHEAD);
+    for (int k = 0; k < v.moment_count; k++)
+        prefetch_up_to(t->moments[k], t->size * moment_width(v.moments), UPDATE_AHEAD);
 }
 
 static void run_chunks(const pass *p, uint64_t first, uint64_t count)
@@ -55,15 +66,26 @@ static void run_chunks(const pass *p, uint64_t first, uint64_t count)
     }
 }
 
+static uint64_t next_claim(pass *p)
+{
+    const uint64_t claimed = atomic_load_explicit(&p->claimed, memory_order_relaxed);
+    const uint64_t left = claimed < p->work->chunk_count ? p->work->chunk_count - claimed : 0;
+    const uint64_t share =
+        left / CLAIM_DIVISOR < LARGEST_CLAIM ? left / CLAIM_DIVISOR : LARGEST_CLAIM;
+    return share > p->smallest_claim ? share : p->smallest_claim;
+}
+
 static void claim_chunks(void *argument)
 {
     pass *p = argument;
     const fenv_t callers = enter_default_float_mode();
     const uint64_t count = p->work->chunk_count;
-    uint64_t first;
-    while ((first = atomic_fetch_add_explicit(&p->claimed, p->batch, memory_order_relaxed)) <
-           count) {
-        const uint64_t size = count - first < p->batch ? count - first : p->batch;
+    for (;;) {
+        const uint64_t wanted = next_claim(p);
+        const uint64_t first = atomic_fetch_add_explicit(&p->claimed, wanted, memory_order_relaxed);
+        if (first >= count)
+            break;
+        const uint64_t size = count - first < wanted ? count - first : wanted;
         /* The scan runs backward, so that the update starts on gradients that are still cached. */
         run_chunks(p, p->updating ? first : count - first - size, size);
     }
@@ -74,16 +96,9 @@ static void run_pass(const cpu_backend *cpu, const plan *work, bool updating, fl
 {
     if (work->chunk_count == 0)
         return;
-    /* About a full chunk's worth of small tensors; more of a large job, for longer streams. */
-    const uint64_t small = work->chunk_count / chunks_in(work->element_count);
-    const uint64_t streak = work->element_count >= UINT64_C(1) << 24 ? 8 : 1;
-    pass p = {cpu->target,
-              work,
-              cpu->chunk_results.data,
-              updating,
-              multiplier,
-              small > streak ? small : streak,
-              0};
+    /* About a full chunk's worth of small tensors. */
+    const uint64_t smallest_claim = work->chunk_count / chunks_in(work->element_count);
+    pass p = {cpu->target, work, cpu->chunk_results.data, updating, multiplier, smallest_claim, 0};
     if (work->element_count < PARALLEL_FROM)
         claim_chunks(&p);
     else

@@ -6,19 +6,24 @@
 
 #define CACHE_LINE 64
 
-/* How far ahead the loops ask. On Zen 3 that gains up to a tenth, and a factor of two either way
- * makes little difference. */
-#define UPDATE_AHEAD 256 /* elements */
-#define SCAN_AHEAD_BYTES 2048
+/* How many bytes ahead the loops ask. On Zen 3 and Zen 5, a factor of two either way makes little
+ * difference. */
+#define UPDATE_AHEAD 1024
+#define SCAN_AHEAD 2048
 
-/* Asks for `count` elements from index `at`, which may lie beyond the array: a prefetch cannot
- * fault, and integer arithmetic keeps the address from being undefined. */
-KERNEL void prefetch(const void *array, size_t width, uint64_t at, size_t count)
+/* The line may lie beyond the array: a prefetch cannot fault, and integer arithmetic keeps the
+ * address from being undefined. */
+KERNEL void prefetch_line(const void *array, uint64_t byte)
 {
-    const uintptr_t first = (uintptr_t)array + at * width;
-#pragma GCC unroll 8
-    for (size_t offset = 0; offset < count * width; offset += CACHE_LINE)
-        __builtin_prefetch((const void *)(first + offset)); /* NOLINT(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)((uintptr_t)array + byte)); /* NOLINT(*-no-int-to-ptr) */
+}
+
+/* For a constant number of bytes. */
+KERNEL void prefetch(const void *array, uint64_t first_byte, size_t bytes)
+{
+    UNROLLED
+    for (size_t offset = 0; offset < bytes; offset += CACHE_LINE)
+        prefetch_line(array, first_byte + offset);
 }
 
 #endif

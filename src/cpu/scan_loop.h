@@ -11,9 +11,9 @@
 
 KERNEL double fold_columns(doubles *columns)
 {
-#pragma GCC unroll 4
+    UNROLLED
     for (int half = ROW_VECTORS; half > 0; half /= 2) {
-#pragma GCC unroll 8
+        UNROLLED
         for (int i = 0; i < half; i++)
             columns[i] += columns[i + half];
     }
@@ -29,8 +29,8 @@ KERNEL double scan_run(const void *grad, halfstep_type type, uint64_t begin, uin
     doubles columns[2 * ROW_VECTORS] = {{0}};
     const size_t width = type_width(type);
     for (uint64_t row = begin; row < end; row += RUN_COLUMNS) {
-        prefetch(grad, width, row + SCAN_AHEAD_BYTES / width, RUN_COLUMNS);
-#pragma GCC unroll 8
+        prefetch(grad, row * width + SCAN_AHEAD, RUN_COLUMNS * width);
+        UNROLLED
         for (size_t i = 0; i < ROW_VECTORS; i++) {
             const uint64_t at = row + i * LANE_COUNT;
             if (ragged && at >= end)

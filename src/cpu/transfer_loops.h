@@ -22,7 +22,8 @@ static void read_part(const planned_tensor *t, halfstep_part part, float *values
 KERNEL lanes storable_in_int8(const float *values, int index, span s)
 {
     const lanes x = load_floats(values, HALFSTEP_FP32, s);
-    return flush_moment(index, lanes_saturate(x, moment_limit(HALFSTEP_MOMENTS_INT8)));
+    return flush_moment(HALFSTEP_MOMENTS_FP32, index,
+                        lanes_saturate(x, moment_limit(HALFSTEP_MOMENTS_INT8)));
 }
 
 static void write_int8_block(const planned_tensor *t, int index, const float *values,
@@ -32,7 +33,7 @@ static void write_int8_block(const planned_tensor *t, int index, const float *va
     for (uint64_t at = begin; at < end; at += LANE_COUNT)
         largest = words_max(largest,
                             lanes_magnitude(storable_in_int8(values, index, span_before(at, end))));
-    const uint32_t top = int8_top(words_largest(largest));
+    const uint32_t top = int8_top(index, words_largest(largest));
     t->moment_scales[index][begin / HALFSTEP_INT8_BLOCK] = float_from_bits(top);
     for (uint64_t at = begin; at < end; at += LANE_COUNT) {
         const span s = span_before(at, end);

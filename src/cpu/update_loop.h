@@ -1,58 +1,78 @@
-/* Updates one chunk: in place if the rule reads its formats, or else a strip at a time. */
+/* Updates one chunk: by the fast loop, in place or on the stage, and carefully where that stops. */
 #ifndef HALFSTEP_CPU_UPDATE_LOOP_H
 #define HALFSTEP_CPU_UPDATE_LOOP_H
 
-#include "cpu/rule_loop.h"
+#include "cpu/direct_formats.h"
+#include "cpu/staging.h"
 #include "cpu/target.h"
 
-KERNEL uint32_t update_blocks(const planned_tensor *t, const coefficients *c, stage *staged,
-                              uint64_t begin, uint64_t end)
-{
-    planned_tensor view = *t;
-    view.kind = view_kind(t->kind, c);
-    const bool staging = memcmp(&view.kind, &t->kind, sizeof view.kind) != 0;
-    uint32_t saturated = 0;
-    for (; begin < end; begin += view.size) {
-        view.size = staging && end - begin > STRIP_SIZE ? STRIP_SIZE : end - begin;
-        point_at(&view, t, staged, begin);
-        for (size_t at = 0; staging && at < view.size; at += HALFSTEP_INT8_BLOCK)
-            widen_block(staged, at / LANE_COUNT, t, &view.kind, begin + at);
-        saturated += step_view(&view, &t->kind, c);
-        for (size_t at = 0; staging && at < view.size; at += HALFSTEP_INT8_BLOCK)
-            narrow_block(staged, at / LANE_COUNT, t, &view.kind, &c->noise, begin + at);
-    }
-    return saturated;
-}
-
-static void store_int8_tail(const planned_tensor *t, const coefficients *c, const lanes *values,
-                            int index, uint64_t begin, uint64_t end)
+static void store_int8_values(const planned_tensor *t, const coefficients *c, const lanes *values,
+                              int index, uint64_t begin, uint64_t end)
 {
     words largest = words_all(0);
     for (size_t i = 0; begin + i * LANE_COUNT < end; i++)
         largest = words_max(largest, lanes_magnitude(values[i]));
     for (uint64_t at = begin; at < end; at += LANE_COUNT)
-        store_int8(t, c, span_before(at, end), index, *values++, words_largest(largest),
-                   noise_phases(&c->noise, at));
+        store_int8(t, span_before(at, end), index, *values++, words_largest(largest),
+                   ramp_at(c->noise.moments[index], at));
 }
 
-/* Less than a block, with one loop for every variant. */
-__attribute__((noinline)) static uint32_t update_tail(const planned_tensor *t,
-                                                      const coefficients *c, stage *staged,
-                                                      uint64_t begin, uint64_t end)
+/* Up to a block of any variant, with each result held in the range of its `stored` format. This and
+ * the functions below return how many elements saturated. */
+__attribute__((noinline)) static uint32_t update_carefully(const planned_tensor *t,
+                                                           const variant *stored,
+                                                           const coefficients *c, uint64_t begin,
+                                                           uint64_t end)
 {
     const variant v = t->kind;
-    const int staged_moments = v.moments == HALFSTEP_MOMENTS_INT8 ? v.moment_count : 0;
+    const int int8_moments = v.moments == HALFSTEP_MOMENTS_INT8 ? v.moment_count : 0;
+    lanes moments[HALFSTEP_MAX_MOMENTS][BLOCK_VECTORS];
     uint32_t saturated = 0;
     for (uint64_t at = begin; at < end; at += LANE_COUNT) {
         const span s = span_before(at, end);
-        const element e = updated(t, v, c, s, &saturated);
-        store_element(t, v, c, s, e, noise_phases(&c->noise, at));
-        for (int k = 0; k < staged_moments; k++)
-            staged->moments[k][(at - begin) / LANE_COUNT] = moment_of(e, k);
+        const element e = stepped_in_range(*stored, c, load_element(t, v, s),
+                                           load_floats(t->grad, v.grads, s), &saturated);
+        const noise n = noise_at(&c->noise, at);
+        store_element(t, v, c, s, e, &n);
+        for (int k = 0; k < int8_moments; k++)
+            moments[k][(at - begin) / LANE_COUNT] = moment_of(e, k);
     }
-    for (int k = 0; k < staged_moments; k++)
-        store_int8_tail(t, c, staged->moments[k], k, begin, end);
+    for (int k = 0; k < int8_moments; k++)
+        store_int8_values(t, c, moments[k], k, begin, end);
     return saturated;
+}
+
+KERNEL uint32_t update_in_place(const planned_tensor *t, const variant *stored,
+                                const coefficients *c, uint64_t at, uint64_t end)
+{
+    const size_t size = batch_vectors(t->kind.moments) * LANE_COUNT;
+    uint32_t saturated = 0;
+    while ((at = update_directly(t, stored, c, at, end)) < end) {
+        const uint64_t stop = end - at < size ? end : at + size;
+        saturated += update_carefully(t, stored, c, at, stop);
+        at = stop;
+    }
+    return saturated;
+}
+
+__attribute__((noinline)) static uint32_t update_staged(const planned_tensor *t, variant seen,
+                                                        const coefficients *c, uint64_t begin,
+                                                        uint64_t end)
+{
+    stage staged;
+    planned_tensor view = {.kind = seen};
+    const uint64_t tail = end - end % HALFSTEP_INT8_BLOCK;
+    uint32_t saturated = 0;
+    for (; begin < tail; begin += STRIP_SIZE) {
+        const size_t size = tail - begin < STRIP_SIZE ? (size_t)(tail - begin) : STRIP_SIZE;
+        point_at(&view, t, &staged, begin);
+        for (size_t at = 0; at < size; at += HALFSTEP_INT8_BLOCK)
+            widen_block(&staged, at / LANE_COUNT, t, seen, begin + at);
+        saturated += update_in_place(&view, &t->kind, c, 0, size);
+        for (size_t at = 0; at < size; at += HALFSTEP_INT8_BLOCK)
+            narrow_block(&staged, at / LANE_COUNT, t, seen, &c->noise, begin + at);
+    }
+    return tail < end ? saturated + update_carefully(t, &t->kind, c, tail, end) : saturated;
 }
 
 static uint32_t update_chunk(const plan *work, const planned_tensor *t, float multiplier,
@@ -60,10 +80,10 @@ static uint32_t update_chunk(const plan *work, const planned_tensor *t, float mu
 {
     coefficients c;
     prepare_update(&work->groups[t->group], t, multiplier, work->seed, &c);
-    stage staged;
-    const uint64_t tail = end - end % HALFSTEP_INT8_BLOCK;
-    const uint32_t saturated = update_blocks(t, &c, &staged, begin, tail);
-    return tail < end ? saturated + update_tail(t, &c, &staged, tail, end) : saturated;
+    const variant seen = direct_kind(t->kind, &c);
+    if (memcmp(&seen, &t->kind, sizeof seen) == 0)
+        return update_in_place(t, &t->kind, &c, begin, end);
+    return update_staged(t, seen, &c, begin, end);
 }
 
 #endif

@@ -40,11 +40,12 @@ ENTRY_POINT void __launch_bounds__(UPDATE_THREADS) halfstep_prepare_tensors(kern
 KERNEL void update_vector(const planned_tensor *t, variant v, const coefficients *c, span s,
                           uint32_t *saturated)
 {
-    element e = {0, 0, 0, 0, false};
-    const words phases = noise_phases(&c->noise, s.at);
+    element e = {0, 0, 0, 0, false, false};
+    const noise n = noise_at(&c->noise, s.at);
     if (s.count > 0) {
-        e = updated(t, v, c, s, saturated);
-        store_element(t, v, c, s, e, phases);
+        e = stepped_in_range(v, c, load_element(t, v, s), load_floats(t->grad, v.grads, s),
+                             saturated);
+        store_element(t, v, c, s, e, &n);
     }
     if (v.moments != HALFSTEP_MOMENTS_INT8)
         return;
@@ -56,7 +57,7 @@ KERNEL void update_vector(const planned_tensor *t, variant v, const coefficients
             const uint32_t top =
                 largest_among(words_largest(lanes_magnitude(x)), INT8_BLOCK_THREADS);
             if (s.count > 0)
-                store_int8(t, c, s, k, x, top, phases);
+                store_int8(t, s, k, x, top, n.moments[k]);
         }
     }
 }

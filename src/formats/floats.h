@@ -63,12 +63,12 @@ KERNEL lanes round_bf16(lanes x)
 
 /* Each rounds away from zero with a chance equal to the fraction that is dropped, given uniform
  * noise. The bf16 one leaves the dropping to store_floats. */
-KERNEL lanes dither_bf16(lanes x, words noise)
+KERNEL lanes dither_bf16(lanes x, words dither)
 {
-    return lanes_from_bits(lanes_bits(x) + (noise >> 16));
+    return lanes_from_bits(lanes_bits(x) + (dither >> 16));
 }
 
-KERNEL lanes dither_f16(lanes x, words noise)
+KERNEL lanes dither_f16(lanes x, words dither)
 {
     /* Lifting a subnormal into the lowest normal binade gives it fp16's spacing. */
     const uint32_t smallest_normal = 0x38800000U;
@@ -76,7 +76,7 @@ KERNEL lanes dither_f16(lanes x, words noise)
     const lanes lift =
         lanes_from_bits(words_less(magnitude, words_all(smallest_normal)) & smallest_normal);
     const words lifted = lanes_bits(lanes_from_bits(magnitude) + lift);
-    const lanes rounded = lanes_from_bits((lifted + (noise >> 19)) & ~0x1FFFU) - lift;
+    const lanes rounded = lanes_from_bits((lifted + (dither >> 19)) & ~0x1FFFU) - lift;
     /* A GPU's arithmetic would change a NaN's bits. */
     return lanes_select(lanes_exceed(x, INFINITY_BITS), x,
                         lanes_with_sign_of(lanes_bits(rounded), x));

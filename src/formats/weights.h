@@ -7,7 +7,7 @@
 
 KERNEL lanes load_split(lanes weight, const void *remainders, span s)
 {
-    const words remainder = words_load_signed((const int16_t *)remainders + s.at, s.count);
+    const words remainder = words_load_signed((const int16_t *)remainders + s.at, 2, s.count);
     /* A zeroed weight with a stale negative remainder would decode as NaN. This also drops
      * masters below 2^-134, which round to a zero weight. */
     return lanes_from_bits(lanes_bits(weight) + words_where_nonzero(weight, remainder));
@@ -28,7 +28,7 @@ KERNEL lanes load_weight(const void *weights, const void *masters, weight_format
 
 /* The value is within the type's limit, or else is what load_weight gave. */
 KERNEL void store_weight(void *weights, void *masters, weight_format format, span s, lanes value,
-                         words noise)
+                         words dither)
 {
     lanes weight = value;
     if (format == WEIGHT_BF16_MASTER)
@@ -36,9 +36,9 @@ KERNEL void store_weight(void *weights, void *masters, weight_format format, spa
     else if (format == WEIGHT_BF16_SPLIT)
         weight = lanes_from_bits(lanes_bits(value) + 0x8000U);
     else if (format == WEIGHT_BF16_STOCHASTIC)
-        weight = dither_bf16(value, noise);
+        weight = dither_bf16(value, dither);
     else if (format == WEIGHT_FP16_STOCHASTIC)
-        weight = dither_f16(value, noise);
+        weight = dither_f16(value, dither);
     store_floats(weights, weight_type_of(format), s, weight);
     if (master_width(format) != 0)
         store_words(masters, master_width(format), s, lanes_bits(value));

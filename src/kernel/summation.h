@@ -1,7 +1,6 @@
 /* The one order in which squares are added, in double, on every target and thread count.
  *
- *   1. A run of 512 elements is 16 rows of 32. Each column is added top to bottom; the columns
- * fold.
+ *   1. A run of 512 elements is 16 rows of 32. Each column is added downward; the columns fold.
  *   2. A chunk's 64 runs fold.
  *   3. Chunk i of the job is added to slot i % 256, in order; the slots fold.
  *

@@ -1,6 +1,6 @@
 /* Load, rule and store for one vector, on any target. A back end need add only the loop:
  *
- *     prepare_update, then for each vector: updated, store_element
+ *     prepare_update, then for each vector: load_element, stepped_in_range, store_element
  *
  * int8 moments are stored afterwards, by store_int8, once their block's largest is known. */
 #ifndef HALFSTEP_KERNEL_UPDATE_H
@@ -49,8 +49,12 @@ KERNEL lanes moment_or_zero(const planned_tensor *t, variant v, int index, span 
 
 KERNEL element load_element(const planned_tensor *t, variant v, span s)
 {
-    const element e = {load_weight(t->weight, t->master, v.weights, s), moment_or_zero(t, v, 0, s),
-                       moment_or_zero(t, v, 1, s), moment_or_zero(t, v, 2, s), v.moment_count > 2};
+    const element e = {load_weight(t->weight, t->master, v.weights, s),
+                       moment_or_zero(t, v, 0, s),
+                       moment_or_zero(t, v, 1, s),
+                       moment_or_zero(t, v, 2, s),
+                       v.moment_count > 2,
+                       false};
     return e;
 }
 
@@ -95,11 +99,11 @@ KERNEL element stepped(rule_id rule, const coefficients *c, element e, lanes gra
     return apply_rule(rule, &c->rule, e, grad);
 }
 
-KERNEL element flushed(element e)
+KERNEL element flushed(element e, halfstep_moments format)
 {
-    e.mean = flush_moment(0, e.mean);
-    e.variance = flush_moment(1, e.variance);
-    e.max_variance = flush_moment(2, e.max_variance);
+    e.mean = flush_moment(format, 0, e.mean);
+    e.variance = flush_moment(format, 1, e.variance);
+    e.max_variance = flush_moment(format, 2, e.max_variance);
     return e;
 }
 
@@ -115,14 +119,7 @@ KERNEL element stepped_in_range(variant v, const coefficients *c, element before
         *saturated += words_count(out_of_range);
         e = rescue(before, e, grad, out_of_range, v);
     }
-    return flushed(e);
-}
-
-KERNEL element updated(const planned_tensor *t, variant v, const coefficients *c, span s,
-                       uint32_t *saturated)
-{
-    return stepped_in_range(v, c, load_element(t, v, s), load_floats(t->grad, v.grads, s),
-                            saturated);
+    return flushed(e, v.moments);
 }
 
 KERNEL lanes moment_of(element e, int index)
@@ -132,32 +129,29 @@ KERNEL lanes moment_of(element e, int index)
     return index == 1 ? e.variance : e.max_variance;
 }
 
-KERNEL void store_plain(const planned_tensor *t, variant v, const coefficients *c, span s,
-                        int index, element e, words phases)
+KERNEL void store_plain(const planned_tensor *t, variant v, span s, int index, element e,
+                        const noise *n)
 {
     if (index < v.moment_count && v.moments != HALFSTEP_MOMENTS_INT8)
-        store_moment(t->moments[index], v.moments, s, moment_of(e, index),
-                     moment_noise(phases, c->noise.moment_draws[index]));
+        store_moment(t->moments[index], v.moments, s, moment_of(e, index), n->moments[index]);
 }
 
-/* `phases` is noise_phases at the span. Formats that need no noise let the compiler drop it. */
 KERNEL void store_element(const planned_tensor *t, variant v, const coefficients *c, span s,
-                          element e, words phases)
+                          element e, const noise *n)
 {
-    store_weight(t->weight, t->master, v.weights, s, e.weight, phases + c->noise.weight_shift);
-    store_plain(t, v, c, s, 0, e, phases);
-    store_plain(t, v, c, s, 1, e, phases);
-    store_plain(t, v, c, s, 2, e, phases);
+    store_weight(t->weight, t->master, v.weights, s, e.weight, weight_noise(n, &c->noise));
+    store_plain(t, v, s, 0, e, n);
+    store_plain(t, v, s, 1, e, n);
+    store_plain(t, v, s, 2, e, n);
 }
 
 /* `largest` is the block's largest magnitude. It sets the block's scale, so every vector of the
  * block must have been loaded first. */
-KERNEL void store_int8(const planned_tensor *t, const coefficients *c, span s, int index, lanes x,
-                       uint32_t largest, words phases)
+KERNEL void store_int8(const planned_tensor *t, span s, int index, lanes x, uint32_t largest,
+                       words dither)
 {
-    const uint32_t top = int8_top(largest);
-    store_words(t->moments[index], 1, s,
-                encode_int8(index, x, top, moment_noise(phases, c->noise.moment_draws[index])));
+    const uint32_t top = int8_top(index, largest);
+    store_words(t->moments[index], 1, s, encode_int8(index, x, top, dither));
     if (s.at % HALFSTEP_INT8_BLOCK == 0)
         t->moment_scales[index][s.at / HALFSTEP_INT8_BLOCK] = float_from_bits(top);
 }

@@ -27,6 +27,11 @@ KERNEL words words_max(words a, words b)
     return (words)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
+KERNEL words words_max_unsigned(words a, words b)
+{
+    return (words)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
 KERNEL bool words_any(words mask)
 {
     return _mm256_movemask_ps((__m256)mask) != 0;
@@ -86,8 +91,10 @@ KERNEL words vector_load_high(const void *from)
     return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), places);
 }
 
-KERNEL words vector_load_signed(const void *from)
+KERNEL words vector_load_signed(const void *from, size_t width)
 {
+    if (width == 1)
+        return (words)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
     return (words)_mm256_cvtepi16_epi32(_mm_loadu_si128(from));
 }
 
@@ -96,12 +103,17 @@ KERNEL void vector_store_high(void *to, words x)
     store_halves(to, x, 0x0F0E0B0A07060302);
 }
 
-KERNEL void vectors_store_bytes(void *to, const words x[4])
+KERNEL words vectors_pack(const words x[4], bool is_signed)
 {
-    const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32((__m256i)x[0], (__m256i)x[1]),
-                                              _mm256_packus_epi32((__m256i)x[2], (__m256i)x[3]));
+    const __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]);
+    const __m256i high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+    return (words)(is_signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high));
+}
+
+KERNEL void vector_store_packed(void *to, words bytes)
+{
     const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(bytes, order));
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32((__m256i)bytes, order));
 }
 
 KERNEL lanes vector_load_f16(const void *from)

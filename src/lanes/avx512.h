@@ -27,24 +27,25 @@ KERNEL words words_max(words a, words b)
     return (words)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
+KERNEL words words_max_unsigned(words a, words b)
+{
+    return (words)_mm512_max_epu32((__m512i)a, (__m512i)b);
+}
+
 KERNEL bool words_any(words mask)
 {
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
 }
 
-KERNEL __mmask16 mask_above(words x, uint32_t limit)
-{
-    return _mm512_cmpgt_epi32_mask((__m512i)x, (__m512i)words_all(limit));
-}
-
 KERNEL bool words_any_above(words x, uint32_t limit)
 {
-    return mask_above(x, limit) != 0;
+    return _mm512_cmple_epu32_mask((__m512i)x, (__m512i)words_all(limit)) != 0xFFFF;
 }
 
 KERNEL words words_where_above(words test, uint32_t limit, words x)
 {
-    return (words)_mm512_maskz_mov_epi32(mask_above(test, limit), (__m512i)x);
+    const __mmask16 above = _mm512_cmpgt_epi32_mask((__m512i)test, (__m512i)words_all(limit));
+    return (words)_mm512_maskz_mov_epi32(above, (__m512i)x);
 }
 
 KERNEL words words_where_nonzero(lanes test, words x)
@@ -88,25 +89,36 @@ KERNEL void vector_store(void *to, words x, size_t width)
 
 KERNEL words vector_load_high(const void *from)
 {
-    return vector_load(from, 2) << 16;
+    const __m512i halves = _mm512_castsi256_si512(_mm256_loadu_si256(from));
+    return (words)_mm512_maskz_permutexvar_epi16(0xAAAAAAAAU, (__m512i)(words_indices() << 16),
+                                                 halves);
 }
 
-KERNEL words vector_load_signed(const void *from)
+KERNEL words vector_load_signed(const void *from, size_t width)
 {
+    if (width == 1)
+        return (words)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
     return (words)_mm512_cvtepi16_epi32(_mm256_loadu_si256(from));
 }
 
 KERNEL void vector_store_high(void *to, words x)
 {
-    vector_store(to, x >> 16, 2);
+    const words odd_halves = words_indices() * 0x00040004U + 0x00030001U;
+    const __m512i packed = _mm512_permutexvar_epi16((__m512i)odd_halves, (__m512i)x);
+    _mm256_storeu_si256(to, _mm512_castsi512_si256(packed));
 }
 
-KERNEL void vectors_store_bytes(void *to, const words x[4])
+KERNEL words vectors_pack(const words x[4], bool is_signed)
 {
-    const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32((__m512i)x[0], (__m512i)x[1]),
-                                              _mm512_packus_epi32((__m512i)x[2], (__m512i)x[3]));
+    const __m512i low = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]);
+    const __m512i high = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
+    return (words)(is_signed ? _mm512_packs_epi16(low, high) : _mm512_packus_epi16(low, high));
+}
+
+KERNEL void vector_store_packed(void *to, words bytes)
+{
     const words order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    _mm512_storeu_si512(to, _mm512_permutexvar_epi32((__m512i)order, bytes));
+    _mm512_storeu_si512(to, _mm512_permutexvar_epi32((__m512i)order, (__m512i)bytes));
 }
 
 KERNEL lanes vector_load_f16(const void *from)

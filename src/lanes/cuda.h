@@ -157,9 +157,10 @@ KERNEL words words_load_high(const void *from, size_t count)
     return words_load(from, 2, count) << 16;
 }
 
-KERNEL words words_load_signed(const void *from, size_t count)
+KERNEL words words_load_signed(const void *from, size_t width, size_t count)
 {
-    return (words_load(from, 2, count) ^ 0x8000U) - 0x8000U;
+    const uint32_t sign = width == 1 ? 0x80U : 0x8000U;
+    return (words_load(from, width, count) ^ sign) - sign;
 }
 
 KERNEL void words_store_high(void *to, words x, size_t count)

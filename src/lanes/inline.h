@@ -13,6 +13,13 @@
 #define KERNEL static inline __attribute__((always_inline, unused))
 #endif
 
+/* For a loop whose count is a constant once it has been inlined. */
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 8")
+#endif
+
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 
 KERNEL uint32_t float_bits(float value)

@@ -6,11 +6,15 @@
  *     lanes_sqrt, lanes_round_f16                                correctly rounded
  *     lanes_is_zero, words_less, words_equal                     masks: all ones or zero
  *     words_min, words_max, words_less                           on words taken as signed
- *     words_select, words_any, words_any_above, words_largest, words_count
+ *     words_select, words_any, words_largest, words_count
  *     words_where_above, words_where_nonzero                     x, and zero elsewhere
  *     words_load, words_store, lanes_load_f16, lanes_store_f16   the first `count` lanes only
- *     words_load_high, words_store_high, words_load_signed       likewise, of 16-bit elements
- *     vectors_store_bytes (CPUs only)                            four vectors of values below 256
+ *     words_load_high, words_store_high, words_load_signed       likewise, of narrow elements
+ *
+ * CPUs also have:
+ *     words_max_unsigned, words_any_above                        on words taken as unsigned
+ *     vectors_pack           four vectors of signed words, saturated to bytes in the target's order
+ *     vector_store_packed    those bytes, in the order of the elements
  */
 #ifndef HALFSTEP_LANES_H
 #define HALFSTEP_LANES_H
@@ -69,10 +73,12 @@ KERNEL words lanes_exceed(lanes x, uint32_t limit_bits)
 
 /* AVX-512 has its own, which keep the comparison in a mask register. */
 #ifndef LANES_AVX512
+#ifndef LANES_CUDA
 KERNEL bool words_any_above(words x, uint32_t limit)
 {
-    return words_any(words_less(words_all(limit), x));
+    return words_any(~words_equal(words_max_unsigned(x, words_all(limit)), words_all(limit)));
 }
+#endif
 
 KERNEL words words_where_above(words test, uint32_t limit, words x)
 {

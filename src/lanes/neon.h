@@ -27,6 +27,11 @@ KERNEL words words_max(words a, words b)
     return (words)vmaxq_s32((int32x4_t)a, (int32x4_t)b);
 }
 
+KERNEL words words_max_unsigned(words a, words b)
+{
+    return (words)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b);
+}
+
 KERNEL uint32_t words_largest(words x)
 {
     return vmaxvq_u32((uint32x4_t)x);
@@ -76,8 +81,10 @@ KERNEL words vector_load_high(const void *from)
     return (words)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
 }
 
-KERNEL words vector_load_signed(const void *from)
+KERNEL words vector_load_signed(const void *from, size_t width)
 {
+    if (width == 1)
+        return (words)((signed_words)(vector_load(from, 1) << 24) >> 24);
     return (words)vmovl_s16(vreinterpret_s16_u8(vld1_u8(from)));
 }
 
@@ -86,11 +93,18 @@ KERNEL void vector_store_high(void *to, words x)
     vst1_u8(to, vreinterpret_u8_u16(vshrn_n_u32((uint32x4_t)x, 16)));
 }
 
-KERNEL void vectors_store_bytes(void *to, const words x[4])
+KERNEL words vectors_pack(const words x[4], bool is_signed)
 {
-    const uint8x16_t first = vuzp1q_u8((uint8x16_t)x[0], (uint8x16_t)x[1]);
-    const uint8x16_t second = vuzp1q_u8((uint8x16_t)x[2], (uint8x16_t)x[3]);
-    vst1q_u8(to, vuzp1q_u8(first, second));
+    const int16x8_t low = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[0]), (int32x4_t)x[1]);
+    const int16x8_t high = vqmovn_high_s32(vqmovn_s32((int32x4_t)x[2]), (int32x4_t)x[3]);
+    if (is_signed)
+        return (words)vqmovn_high_s16(vqmovn_s16(low), high);
+    return (words)vqmovun_high_s16(vqmovun_s16(low), high);
+}
+
+KERNEL void vector_store_packed(void *to, words bytes)
+{
+    vector_store(to, bytes, 4);
 }
 
 KERNEL lanes vector_load_f16(const void *from)

@@ -36,10 +36,11 @@ KERNEL words words_load_high(const void *from, size_t count)
     return vector_load_high(padded_source(&padding, from, 2, count));
 }
 
-KERNEL words words_load_signed(const void *from, size_t count)
+/* Elements of 1 or 2 bytes, sign-extended. */
+KERNEL words words_load_signed(const void *from, size_t width, size_t count)
 {
     words padding;
-    return vector_load_signed(padded_source(&padding, from, 2, count));
+    return vector_load_signed(padded_source(&padding, from, width, count), width);
 }
 
 KERNEL lanes lanes_load_f16(const void *from, size_t count)

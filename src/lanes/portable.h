@@ -30,6 +30,11 @@ KERNEL words words_max(words a, words b)
     return words_select(words_less(a, b), b, a);
 }
 
+KERNEL words words_max_unsigned(words a, words b)
+{
+    return words_select((words)(a < b), b, a);
+}
+
 KERNEL bool words_any(words mask)
 {
     uint64_t pairs[2];
@@ -85,9 +90,10 @@ KERNEL words vector_load_high(const void *from)
     return vector_load(from, 2) << 16;
 }
 
-KERNEL words vector_load_signed(const void *from)
+KERNEL words vector_load_signed(const void *from, size_t width)
 {
-    return (words)((signed_words)vector_load_high(from) >> 16);
+    const int unused = 32 - 8 * (int)width;
+    return (words)((signed_words)(vector_load(from, width) << unused) >> unused);
 }
 
 KERNEL void vector_store_high(void *to, words x)
@@ -95,10 +101,20 @@ KERNEL void vector_store_high(void *to, words x)
     vector_store(to, x >> 16, 2);
 }
 
-KERNEL void vectors_store_bytes(void *to, const words x[4])
+KERNEL words vectors_pack(const words x[4], bool is_signed)
 {
+    const words lowest = words_all(is_signed ? (uint32_t)INT8_MIN : 0);
+    const words highest = words_all(is_signed ? INT8_MAX : UINT8_MAX);
+    words bytes;
     for (size_t i = 0; i < 4; i++)
-        vector_store((char *)to + i * LANE_COUNT, x[i], 1);
+        vector_store((char *)&bytes + i * LANE_COUNT, words_min(words_max(x[i], lowest), highest),
+                     1);
+    return bytes;
+}
+
+KERNEL void vector_store_packed(void *to, words bytes)
+{
+    vector_store(to, bytes, 4);
 }
 
 /* fp16 by hand, with NaNs quieted as the hardware conversions do. */

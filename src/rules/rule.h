@@ -29,6 +29,7 @@ typedef struct element {
     lanes variance;
     lanes max_variance;
     bool amsgrad;
+    bool tentative; /* a result that is not finite will be computed again, so skip the guards */
 } element;
 
 /* Finite, so that a zero times a coefficient stays zero. */
@@ -74,7 +75,8 @@ KERNEL element move_adaptively(const adaptive_move *c, element e)
             lanes_from_bits(words_max(lanes_bits(e.max_variance), lanes_bits(e.variance)));
     const lanes spread =
         lanes_sqrt(e.amsgrad ? e.max_variance : e.variance) * c->root_factor + c->eps;
-    e.weight = e.weight - lanes_where_nonzero(spread, c->step_size * e.mean / spread);
+    const lanes move = c->step_size * e.mean / spread;
+    e.weight = e.weight - (e.tentative ? move : lanes_where_nonzero(spread, move));
     return e;
 }
 
