@@ -282,6 +282,58 @@ TEST(test_an_int8_block_is_stored_apart_from_its_neighbours)
     model_destroy(m);
 }
 
+/* A binade holds eight evenly spaced levels. */
+static double level_below(int top_exponent, int level)
+{
+    int binades = (level + 7) / 8;
+    return ldexp(1 + (8 * binades - level) / 8.0, top_exponent - binades);
+}
+
+TEST(test_every_int8_code_has_its_documented_value)
+{
+    enum { SIZE = 256, TOP = -3 };
+    model *m = uniform_model(with_moments(HALFSTEP_MOMENTS_INT8), SIZE, 0, 0);
+    for (halfstep_part part = 0; part <= HALFSTEP_SECOND_MOMENT; part++) {
+        for (int code = 0; code < SIZE; code++) {
+            ((uint8_t *)m->tensors->moments[part])[code] = (uint8_t)code;
+            m->tensors->moment_scales[part][code / HALFSTEP_INT8_BLOCK] = ldexpf(1, TOP);
+        }
+        float *values = read_part(m->tensors, part);
+        for (int code = 0; code < SIZE; code++) {
+            double first = code % 128 == 127 ? 0 : level_below(TOP, code % 128);
+            double expected = part == HALFSTEP_SECOND_MOMENT ? level_below(TOP, code)
+                              : code < 128                   ? first
+                                                             : -first;
+            assert_exactly(values[code], expected);
+        }
+        free(values);
+    }
+    model_destroy(m);
+}
+
+TEST(test_idle_int8_moments_reach_zero_and_are_never_tiny)
+{
+    enum { SIZE = HALFSTEP_INT8_BLOCK + 5 };
+    static const double smallest[] = {0x1p-100, 0x1p-126};
+    uint64_t seed = 1;
+    model *m = uniform_model(with_moments(HALFSTEP_MOMENTS_INT8), SIZE, 0, 0);
+    m->groups[0].beta1 = m->groups[0].beta2 = 0.5;
+    fill_random(gradient_of(m->tensors), HALFSTEP_FP32, SIZE, -20, 0, &seed);
+    apply_steps(m, 1);
+    set_gradients(m->tensors, 0);
+    for (int step = 1; step <= 140; step++) {
+        apply_steps(m, 1);
+        for (halfstep_part part = 0; part <= HALFSTEP_SECOND_MOMENT; part++) {
+            float *values = read_part(m->tensors, part);
+            for (size_t at = 0; at < SIZE; at++)
+                require(values[at] == 0 || (step < 140 && fabsf(values[at]) >= smallest[part]),
+                        "moment %d is %a after %d steps", (int)part, values[at], step);
+            free(values);
+        }
+    }
+    model_destroy(m);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -296,6 +348,8 @@ int main(void)
         cmocka_unit_test(test_one_outlier_in_a_block_keeps_every_update_within_a_few_lr),
         cmocka_unit_test(test_tiny_and_huge_gradients_train_as_with_fp32_moments),
         cmocka_unit_test(test_an_int8_block_is_stored_apart_from_its_neighbours),
+        cmocka_unit_test(test_every_int8_code_has_its_documented_value),
+        cmocka_unit_test(test_idle_int8_moments_reach_zero_and_are_never_tiny),
     };
     return run_on_every_target(tests, COUNT_OF(tests));
 }
