@@ -65,7 +65,7 @@ def as_bytes(struct: ctypes.Structure) -> Tensor:
 
 
 def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
+    if device == CPU or device.type != "cuda":
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
@@ -151,4 +151,4 @@ def shared_engine(device: torch.device) -> Engine:
 
 def has_kernels(device: torch.device) -> bool:
     # ROCm builds call their GPUs "cuda" too.
-    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
+    return device == CPU or (device.type == "cuda" and torch.version.hip is None)

@@ -60,9 +60,7 @@ class _Columns(NamedTuple):
 
     def all_written_in(self, later: "_Columns") -> bool:
         pairs = zip(self.versions, later.versions, strict=True)
-        return _native.same_objects(self.parameters, later.parameters) and all(
-            new is None if old is None else new not in (old, None) for old, new in pairs
-        )
+        return all(new is None if old is None else new not in (old, None) for old, new in pairs)
 
 
 class Entries:
@@ -95,13 +93,14 @@ class Entries:
     def common(self, parameters: list[Tensor], grads: Grads) -> Sources | None:
         """The sources of all these gradients, if they were entered together and are unchanged."""
         columns = self._columns
-        unchanged = (
-            columns is not None
-            and _native.same_objects(parameters, columns.parameters)
-            and _versions(grads, columns.plain) == columns.versions
-            and attributes(grads, _SERIAL) == columns.serials
-        )
-        return columns.sources if columns is not None and unchanged else None
+        if (
+            columns is None
+            or not _native.same_objects(parameters, columns.parameters)
+            or _versions(grads, columns.plain) != columns.versions
+            or attributes(grads, _SERIAL) != columns.serials
+        ):
+            return None
+        return columns.sources
 
     def enter(self, parameter: Tensor, grad: Tensor, sources: Sources) -> None:
         serial = grad.__dict__.setdefault(_SERIAL, next(_serials))
@@ -117,13 +116,14 @@ class Entries:
         if not self:
             self.replace_all(parameters, grads, sources)
             return bool(self)
-        if (earlier := self._columns) is not None and len(grads) == len(earlier.versions):
+        if self.common(parameters, grads) is not None:
+            return False
+        earlier = self._columns
+        if earlier is not None and _native.same_objects(parameters, earlier.parameters):
             later = _Columns.of(parameters, grads, merged(earlier.sources, sources))
             if earlier.all_written_in(later):
                 self._columns = later
                 return True
-            if self.common(parameters, grads) is not None:
-                return False
         written = False
         for parameter, grad in zip(parameters, grads, strict=True):
             entry = self.get(parameter)

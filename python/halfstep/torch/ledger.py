@@ -21,7 +21,7 @@ from halfstep.torch.entries import Entries, Grads
 from halfstep.torch.hooks import GradientHooks
 from halfstep.torch.scaler import Ticket
 from halfstep.torch.sources import Origin, Sources, common_ticket
-from halfstep.torch.tensors import gradients, local
+from halfstep.torch.tensors import attributes, gradients, local
 
 _PLAIN: Sources = (Origin.PLAIN,)
 
@@ -114,7 +114,8 @@ class Ledger:
         if not self._entries:
             return None
         if (common := self._entries.common(parameters, grads)) is not None:
-            return common_ticket([(common, next(_labels_of_present(labels, grads)))])
+            first = next(i for i, grad in enumerate(grads) if grad is not None)
+            return common_ticket([(common, labels[first])])
         first_seen: dict[Sources, str] = {}
         plain = []
         for parameter, grad, label in zip(parameters, grads, labels, strict=True):
@@ -151,7 +152,7 @@ class Ledger:
         present = [grad for grad in grads if grad is not None]
         # Zeroing these may have gone unseen, as it does through `grad.data`. Looking waits for a
         # GPU, where only the leader does it: a GAN's other network always holds used gradients.
-        used = self._stepped and (self.leading or all(grad.is_cpu for grad in present))
+        used = self._stepped and (self.leading or all(attributes(present, "is_cpu")))
         common = self._entries.common(parameters, grads)
         if common is None or (common and used and all(map(_is_zero, present))):
             self._settle(self._survey(starting=True) if present else [], used)
@@ -228,10 +229,6 @@ class Ledger:
         if self._open is not None and self._open[0]() is None:
             self._open = None
         self.factor, self.device_factor = 1.0, None
-
-
-def _labels_of_present(labels: list[str], grads: Grads) -> Iterator[str]:
-    return (label for label, grad in zip(labels, grads, strict=True) if grad is not None)
 
 
 def all_ledgers() -> list[Ledger]:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol, TypedDict
 
@@ -23,6 +24,7 @@ from halfstep.torch.scaler import LossScaler
 from halfstep.torch.scaling import Scaling, scaling_of, warn_if_unscaled
 from halfstep.torch.stepper import Stepper
 from halfstep.torch.strays import Strays
+from halfstep.torch.tensors import attributes
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -94,6 +96,8 @@ class Optimizer(torch.optim.Optimizer):
         seed: int = 0,
         **hints: bool | None,
     ) -> None:
+        if not hasattr(self, "_rule"):
+            raise TypeError("hs.Optimizer is only a base class. Use hs.AdamW or another subclass.")
         for name in hints.keys() - _HINTS:
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}.")
         if not (scaler is None or scaler == "auto" or isinstance(scaler, LossScaler)):
@@ -127,6 +131,7 @@ class Optimizer(torch.optim.Optimizer):
         self._strays = Strays()
         self._cached_roster: Roster | None = None
         self._observers: list[Observer] = []
+        self._replicators: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP around the parameters
         self._warned_unscaled = False
         self._lr_factor = 1.0  # on top of any scheduler
         self._extras: dict[str, Any] = {}  # JSON data that rides in checkpoints
@@ -179,6 +184,7 @@ class Optimizer(torch.optim.Optimizer):
         if roster is None or not roster.matches(self.param_groups):
             if self._zero is None:
                 partitions.check_group(self._parameters(), self._process_group)
+            self._replicators = weakref.WeakSet(partitions.ddp_wrappers(self._with_gradients()))
             roster = self._cached_roster = Roster(self.param_groups, self._process_group)
         return roster
 
@@ -201,8 +207,10 @@ class Optimizer(torch.optim.Optimizer):
     # The loss scale.
 
     def _active_scaler(self) -> LossScaler | None:
-        needed = self._scale_bf16 or any(p.dtype != torch.bfloat16 for p in self._with_gradients())
-        return self.scaler if needed else None
+        if self.scaler is None or self._scale_bf16:
+            return self.scaler
+        types = set(attributes(self._with_gradients(), "dtype"))
+        return None if types <= {torch.bfloat16} else self.scaler
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

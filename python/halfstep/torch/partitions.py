@@ -96,6 +96,13 @@ def _fsdp1_wrappers(parameters: Sequence[Tensor]) -> list[Any]:
     return [w for w in found if not flattened.isdisjoint(map(id, w.parameters()))]
 
 
+def ddp_wrappers(parameters: Sequence[Tensor]) -> list[Any]:
+    """Those that hold any of these parameters."""
+    found = _instances("torch.nn.parallel", "DistributedDataParallel") if is_distributed() else []
+    ours = set(map(id, parameters))
+    return [ddp for ddp in found if not ours.isdisjoint(map(id, ddp.parameters()))]
+
+
 def _only_replicates(wrapper: Any) -> bool:
     return bool(wrapper.sharding_strategy.name == "NO_SHARD")
 
@@ -122,7 +129,7 @@ def _refuse_named_replicas(parameters: Sequence[Tensor], named: Any) -> None:
         for w in _fsdp1_wrappers(parameters)
     ]
     ours = set(map(id, parameters))
-    for ddp in _instances("torch.nn.parallel", "DistributedDataParallel"):
+    for ddp in ddp_wrappers(parameters):
         # An optimizer of only some of them may be sharding them by hand.
         trained = {id(p) for p in ddp.parameters() if p.requires_grad}
         replicas += [ddp.process_group] if trained and trained <= ours else []

@@ -72,15 +72,31 @@ def scaling_of(opt: "Optimizer", roster: Roster, grads: Grads) -> Scaling:
             scaling.standby = _by_ticket(opt, opt.scaler._ticket() if opt.scaler else None)
         elif ticket is None:
             warn_if_unscaled(opt, roster, grads)
+    if scaling.scaler is not None and opt._replicators:
+        _warn_if_joining(opt, scaling.scaler)
     for s in (scaling, scaling.standby):
         if s is not None:
             s.factor, s.device_factor = opt._ledger.factor, opt._ledger.device_factor
     return scaling
 
 
+def _warn_if_joining(opt: "Optimizer", scaler: LossScaler) -> None:
+    configs = (getattr(ddp, "_join_config", None) for ddp in opt._replicators)
+    if not any(c and c.enable and not c.throw_on_early_termination for c in configs):
+        return
+    opt._replicators.clear()  # to look only once
+    state = scaler.state_dict()
+    if state["growth_factor"] != 1 or state["backoff_factor"] != 1:
+        _warn(
+            "under DDP's join(), a rank that ends early keeps its loss scale while the others "
+            "move theirs, so later steps would average gradients of different scales. Pass "
+            "throw_on_early_termination=True, or use scaler=hs.LossScaler(dynamic=False) or None."
+        )
+
+
 def warn_if_unscaled(opt: "Optimizer", roster: Roster, grads: Grads) -> None:
     if opt._ledger.may_be_copies():
-        warn(
+        _warn(
             "these gradients were set by hand after a scaled backward pass, and are taken as "
             "unscaled. If they are copies of its own, call opt.accept_grad_edits() first."
         )
@@ -89,14 +105,14 @@ def warn_if_unscaled(opt: "Optimizer", roster: Roster, grads: Grads) -> None:
     types = attributes(grads, "dtype")
     if torch.float16 in types:
         opt._warned_unscaled = True
-        warn(
+        _warn(
             f"{roster.labels[types.index(torch.float16)]}: this float16 gradient was never scaled, "
             "so its small values are lost. Call opt.backward(loss) in place of loss.backward(), or "
             "pass scaler=None if that is meant."
         )
 
 
-def warn(message: str) -> None:
+def _warn(message: str) -> None:
     """From the line that called `step`, however many wrappers lie between."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("halfstep", "torch"):

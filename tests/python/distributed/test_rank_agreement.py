@@ -1,6 +1,7 @@
 """All ranks skip, scale and raise together, and round as their shards require."""
 
 import functools
+import warnings
 from unittest import mock
 
 import pytest
@@ -9,10 +10,13 @@ import torch.distributed as dist
 from layouts import (
     assert_same,
     assert_same_on_all_ranks,
+    batch,
     gathered,
     grid,
     mesh,
+    new_model,
     own,
+    spread,
     start,
     whole,
 )
@@ -291,3 +295,20 @@ def test_parts_of_a_named_group_round_differently_and_their_replicas_alike(world
     parts = gathered(first.detach())
     assert_same(parts[:2], parts[2:])
     assert_unrelated(*parts[:2])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    ("dynamic", "ends_together", "count"), [(True, False, 1), (False, False, 0), (True, True, 0)]
+)
+def test_join_warns_once_if_the_scales_could_part(world, dynamic, ends_together, count):
+    model, _ = spread("ddp", new_model())
+    opt = hs.SGD(model.parameters(), scaler=hs.LossScaler(8.0, dynamic=dynamic))
+    with warnings.catch_warnings(record=True) as caught:
+        for joining in (False, True, True):
+            warnings.simplefilter("always")  # join() sets a filter of its own
+            with model.join(enable=joining, throw_on_early_termination=ends_together):
+                opt.backward(model(batch(0)[0]).sum())
+                opt.step()
+                opt.zero_grad()
+            assert sum("join()" in str(w.message) for w in caught) == count * joining

@@ -170,6 +170,11 @@ def test_pytorchs_hints_are_accepted_and_other_keywords_refused(rule):
         rule([{"params": [parameter([0.0])], "max_grad_norm": 1.0}])
 
 
+def test_base_class_points_to_its_subclasses():
+    with pytest.raises(TypeError, match=r"hs\.AdamW"):
+        hs.Optimizer([parameter([0.0])], {})
+
+
 def test_held_scheduler_takes_writes():
     opt = sgd(parameter([0.0]))
     held = hs.HoldOnSkip(torch.optim.lr_scheduler.StepLR(opt, 1))
