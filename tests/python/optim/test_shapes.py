@@ -87,8 +87,10 @@ def test_imaginary_part_of_a_conjugate_is_read_with_its_sign(negated, size):
     p = nn.Parameter(lazy if negated == "weight" else torch.full((size,), 2.0))
     p.grad = lazy if negated == "gradient" else torch.full((size,), 2.0)
     assert hs.clip_grad_norm_(p, 10.0).item() == pytest.approx(2 * size**0.5)
-    hs.SGD([p], lr=0.25).step()
-    assert p.tolist() == [1.5] * size
+    opt = hs.SGD([p], lr=0.25)
+    for expected in (1.5, 1.0):  # The first step creates state, which takes another path.
+        opt.step()
+        assert p.tolist() == [expected] * size
 
 
 def test_expanded_gradient_is_read_as_its_values():
