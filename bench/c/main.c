@@ -18,6 +18,7 @@ static const char usage[] =
     "  --all          run every combination, which takes several minutes\n"
     "  --threads N    default: one for each CPU\n"
     "  --size N       the large model has 2^N parameters (26)\n"
+    "  --tenfold      also time a large model ten times the size (14 GB by default)\n"
     "  --rounds N     report the median of N (11)\n"
     "  --target NAME  only this target\n"
     "  --no-check     no scan and no clipping\n";
@@ -58,7 +59,7 @@ typedef enum shapes { LARGE, GPT2, SMALL, SHAPES_COUNT } shapes;
 static const char *const shapes_names[] = {"large", "gpt2", "small"};
 
 typedef struct bench {
-    bool all, checked;
+    bool all, checked, tenfold;
     int size_log2, rounds, threads;
     const char *target;
     char **words; /* ends with NULL */
@@ -66,7 +67,8 @@ typedef struct bench {
     pool *workers;
     halfstep_context *contexts[MAX_TARGETS]; /* fastest first */
     size_t target_count, rows;
-    model tensors; /* made for the first row that needs it */
+    model allocated; /* made for the first row that needs it */
+    model tensors;   /* all of those, or their first tenth */
     stream_loop limit;
 } bench;
 
@@ -101,17 +103,20 @@ static bool is_wanted(const bench *b, row r)
 
 static void make_model(bench *b, shapes which)
 {
+    const size_t times = which == LARGE && b->tenfold ? 10 : 1;
     if (which == LARGE)
-        b->tensors =
-            model_of_equal_tensors(LARGE_TENSORS, (UINT64_C(1) << b->size_log2) / LARGE_TENSORS);
+        b->allocated = model_of_equal_tensors(times * LARGE_TENSORS,
+                                              (UINT64_C(1) << b->size_log2) / LARGE_TENSORS);
     else
-        b->tensors = which == GPT2 ? model_of_gpt2() : model_of_equal_tensors(1000, 768);
+        b->allocated = which == GPT2 ? model_of_gpt2() : model_of_equal_tensors(1000, 768);
+    b->tensors =
+        (model){b->allocated.tensors, b->allocated.count / times, b->allocated.parameters / times};
     b->limit = fastest_stream_loop(&b->tensors, b->workers);
     printf("\n%s: %llu parameters in %zu tensors, %d threads, median of %d\n", shapes_names[which],
            (unsigned long long)b->tensors.parameters, b->tensors.count,
            halfstep_pool_threads(b->workers), b->rounds);
-    printf("%-10s %-23s %-8s %6s %9s %9s %11s %9s\n", "rule", "format", "target", "bytes",
-           "ms/step", "ns/param", "limit GB/s", "of limit");
+    printf("%-10s %-23s %-8s %6s %9s %9s %11s %9s%s\n", "rule", "format", "target", "bytes",
+           "ms/step", "ns/param", "limit GB/s", "of limit", times > 1 ? "  ns/param at 10x" : "");
 }
 
 static double time_step(halfstep_context *context, const halfstep_job *job)
@@ -140,39 +145,48 @@ static void run_row(const bench *b, row r)
     job.flags = b->checked ? 0 : HALFSTEP_NO_FINITE_CHECK;
 
     const int moments = halfstep_moment_count(&group);
-    model_reset(&b->tensors, context, &formats[r.format], moments);
+    model_reset(&b->allocated, context, &formats[r.format], moments);
     (void)time_step(context, &job);
-    double steps[MAX_ROUNDS], bandwidths[MAX_ROUNDS];
+    const bool tenfold = b->allocated.count > b->tensors.count;
+    double steps[MAX_ROUNDS], bandwidths[MAX_ROUNDS], tenfold_steps[MAX_ROUNDS];
     for (int i = 0; i < b->rounds; i++) {
         bandwidths[i] = stream_bandwidth(&b->tensors, b->workers, b->limit);
         steps[i] = time_step(context, &job);
+        group.tensor_count = b->allocated.count;
+        tenfold_steps[i] = tenfold ? time_step(context, &job) : 0;
+        group.tensor_count = b->tensors.count;
     }
     const double step = median(steps, (size_t)b->rounds);
     const double bandwidth = median(bandwidths, (size_t)b->rounds);
     const double bytes = bytes_per_parameter(&formats[r.format], moments, b->checked);
     const double each = step / (double)b->tensors.parameters;
-    printf("%-10s %-23s %-8s %6.1f %9.2f %9.3f %11.1f %8.0f%%\n", rules[r.rule].name,
+    printf("%-10s %-23s %-8s %6.1f %9.2f %9.3f %11.1f %8.0f%%", rules[r.rule].name,
            formats[r.format].name, halfstep_target(context), bytes, 1e3 * step, 1e9 * each,
            1e-9 * bandwidth, 100 * bytes / bandwidth / each);
+    if (tenfold) {
+        const double larger = median(tenfold_steps, (size_t)b->rounds) / 10 / step;
+        printf("%10.3f %+5.0f%%", 1e9 * each * larger, 100 * (larger - 1));
+    }
+    putchar('\n');
     fflush(stdout);
 }
 
 static void run_shapes(bench *b, shapes which)
 {
-    b->tensors = (model){NULL, 0, 0};
+    b->allocated = (model){NULL, 0, 0};
     row r = {which, 0, 0, 0};
     for (r.target = 0; r.target < b->target_count; r.target++)
         for (r.rule = 0; r.rule < COUNT(rules); r.rule++)
             for (r.format = 0; r.format < COUNT(formats); r.format++) {
                 if (!is_wanted(b, r))
                     continue;
-                if (!b->tensors.tensors)
+                if (!b->allocated.tensors)
                     make_model(b, which);
                 run_row(b, r);
                 b->rows++;
             }
-    if (b->tensors.tensors)
-        model_free(&b->tensors);
+    if (b->allocated.tensors)
+        model_free(&b->allocated);
 }
 
 static void add_target(bench *b, const char *name)
@@ -199,11 +213,15 @@ static int number(const char *option, int lowest, int highest)
 
 static bench parse(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"all", no_argument, NULL, 'a'},          {"threads", required_argument, NULL, 'j'},
-        {"size", required_argument, NULL, 's'},   {"rounds", required_argument, NULL, 'r'},
-        {"target", required_argument, NULL, 't'}, {"no-check", no_argument, NULL, 'n'},
-        {"help", no_argument, NULL, 'h'},         {NULL, 0, NULL, 0}};
+    static const struct option options[] = {{"all", no_argument, NULL, 'a'},
+                                            {"threads", required_argument, NULL, 'j'},
+                                            {"size", required_argument, NULL, 's'},
+                                            {"rounds", required_argument, NULL, 'r'},
+                                            {"target", required_argument, NULL, 't'},
+                                            {"no-check", no_argument, NULL, 'n'},
+                                            {"tenfold", no_argument, NULL, 'x'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {NULL, 0, NULL, 0}};
     bench b = {.checked = true, .size_log2 = 26, .rounds = 11};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'a') {
@@ -216,6 +234,8 @@ static bench parse(int argc, char **argv)
             b.rounds = number("--rounds", 1, MAX_ROUNDS);
         } else if (option == 't') {
             b.target = optarg;
+        } else if (option == 'x') {
+            b.tenfold = true;
         } else if (option == 'n') {
             b.checked = false;
         } else {
