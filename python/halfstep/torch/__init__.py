@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 
 from halfstep.history import Diagnosis
 from halfstep.torch.amp import GradScaler
+from halfstep.torch.clipping import clip_grad_norm_
 from halfstep.torch.diagnosis.diagnose import diagnose
 from halfstep.torch.diagnosis.doctor import Doctor
 from halfstep.torch.diagnosis.findings import Finding
@@ -16,7 +17,6 @@ from halfstep.torch.diagnosis.layers import LayerFigures
 from halfstep.torch.diagnosis.preflight import PreflightResult, preflight
 from halfstep.torch.diagnosis.recovery import Recovery
 from halfstep.torch.frameworks import adapt
-from halfstep.torch.norms import clip_grad_norm_
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.reports import Report, TrainingCollapsed
 from halfstep.torch.rules import SGD, AdaBelief, Adam, AdamW, Lion, RAdam

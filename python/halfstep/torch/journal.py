@@ -12,9 +12,9 @@ from torch import Tensor
 
 from halfstep import _native, _structs
 from halfstep.history import History
+from halfstep.torch.agreement import ranks_at_fault
 from halfstep.torch.engine import Board, read_struct
 from halfstep.torch.reports import Report, TrainingCollapsed
-from halfstep.torch.sharding import ranks_at_fault
 
 logger = logging.getLogger("halfstep")
 

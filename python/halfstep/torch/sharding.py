@@ -1,7 +1,6 @@
-"""Parameters that are spread over ranks: who counts what, and how the ranks agree."""
+"""Parameters that are spread over ranks: who counts what, and over which groups it is added up."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep.torch.agreement import TOTALS, message_of
 from halfstep.torch.dtensors import is_dtensor
 from halfstep.torch.tensors import CPU, device_of
 
-# A double holds this many ranks' bits exactly, so adding them up loses none.
-_RANKS_PER_WORD = 52
-_TOTALS = 4
-# A scan's totals are followed by these sums over the ranks, and then by two sets of ranks.
-_SCALED, _SCALES, _SQUARED_SCALES, _PLAIN, _REFUSING, _SETS = range(6)
 # No step is applied with a gradient of this size, yet the scale does not back off for it.
 _HOPELESS = 1e300
 
@@ -145,27 +140,13 @@ class Shards:
         """Replaces this rank's totals by everyone's, with one all-reduce for each group.
 
         This rank's gradients carry `scale`, or are known to be `plain`, or else are as the others'.
-        Returns the ranks' answer, for the functions below. It waits for no GPU.
+        Returns the ranks' answer, which `agreement` reads. It waits for no GPU.
         """
-        word, bit = divmod(dist.get_rank(), _RANKS_PER_WORD)
-        words = math.ceil(dist.get_world_size() / _RANKS_PER_WORD)
-        message = totals.new_zeros(_TOTALS + _SETS + 2 * words)
-        message[:_TOTALS] = totals
-        answer = message[_TOTALS:]
-        if scale is not None:
-            answer[_SCALED].fill_(1)
-            answer[_SCALES : _SQUARED_SCALES + 1].fill_(scale.reshape(()))
-            answer[_SQUARED_SCALES].square_()
-        answer[_PLAIN].fill_(plain)
-        answer[_REFUSING].fill_(refusing)
-        answer[_SETS + word].fill_(~totals[1].isfinite())
-        answer[_SETS + words + word].fill_(too_large)
-        answer[_SETS:] *= 2.0**bit
-        message = message.to(self.device)
+        message = message_of(totals, scale, plain, too_large, refusing).to(self.device)
         for group in self.groups:
             message = _all_reduce(message, group, dist.ReduceOp.SUM)
-        totals.copy_(message[:_TOTALS])
-        return message[_TOTALS:].to(totals.device)
+        totals.copy_(message[:TOTALS])
+        return message[TOTALS:].to(totals.device)
 
     def gather_norms(self, norm: float | None) -> list[float]:
         """Every rank's number, if it has one. For norms that are not a sum of squares."""
@@ -182,42 +163,3 @@ class Shards:
         if self.groups:
             totals = torch.tensor([0, _HOPELESS, 0, 0], dtype=torch.float64, device=CPU)
             self.add_up(totals, too_large=True, refusing=True)
-
-
-def _rank_sets(values: list[float]) -> tuple[list[int], list[int]]:
-    """The ranks with a non-finite gradient, and those with too large a one or a refusal."""
-    words = [int(word) for word in values[_SETS:]]
-    bits, half = range(_RANKS_PER_WORD), len(words) // 2
-    first, second = (
-        [i * _RANKS_PER_WORD + b for i, word in enumerate(part) for b in bits if word >> b & 1]
-        for part in (words[:half], words[half:])
-    )
-    return first, second
-
-
-def ranks_at_fault(answer: Tensor) -> list[int]:
-    nonfinite, too_large = _rank_sets(answer.tolist())
-    return nonfinite or too_large
-
-
-def common_scale(answer: Tensor) -> Tensor:
-    """The loss scale that the ranks' gradients carry; 1 if none."""
-    return torch.where(answer[_SCALED] > 0, answer[_SCALES] / answer[_SCALED], 1.0).float()
-
-
-def check_agreement(answer: Tensor) -> bool:
-    """Raises on every rank or on none. Returns whether any rank's gradients carry a scale."""
-    values = answer.tolist()
-    if values[_REFUSING]:
-        raise RuntimeError(
-            f"rank {', '.join(map(str, _rank_sets(values)[1]))} refused this step, so no rank has "
-            "taken it. The error raised there says why."
-        )
-    # The mean of the squares is the square of the mean only if all are equal.
-    unequal = values[_SCALED] * values[_SQUARED_SCALES] > values[_SCALES] ** 2 * (1 + 1e-11)
-    if unequal or (values[_SCALED] and values[_PLAIN]):
-        raise RuntimeError(
-            "the ranks' gradients carry different loss scales. On every rank, call opt.backward, "
-            "give the scaler the same settings, and load the same checkpoint."
-        )
-    return bool(values[_SCALED])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfstep import _structs
 from halfstep._structs import new_job
+from halfstep.torch.agreement import check_agreement, common_scale
 from halfstep.torch.batch import Batch
 from halfstep.torch.engine import Engine, as_bytes, has_kernels, is_capturing, read_struct
 from halfstep.torch.groups import Settings
@@ -17,7 +18,7 @@ from halfstep.torch.journal import Journal, Outcome
 from halfstep.torch.offload import Offload
 from halfstep.torch.roster import Roster
 from halfstep.torch.scaling import Scaling
-from halfstep.torch.sharding import Shards, check_agreement, common_scale
+from halfstep.torch.sharding import Shards
 from halfstep.torch.state import State
 from halfstep.torch.tensors import CPU, device_of, note_written
 

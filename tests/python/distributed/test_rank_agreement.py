@@ -26,7 +26,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import halfstep.torch as hs
-from halfstep.torch.sharding import Shards, check_agreement, common_scale, ranks_at_fault
+from halfstep.torch.agreement import check_agreement, common_scale, ranks_at_fault
+from halfstep.torch.sharding import Shards
 
 SHARDED = ["fsdp2", "tensor", "zero", "fsdp1", "fsdp1-orig"]
 

@@ -8,8 +8,8 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from torch import Tensor
 
+from halfstep.torch.clipping import clip_grad_norm_
 from halfstep.torch.frameworks.driver import Driver
-from halfstep.torch.norms import clip_grad_norm_
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.wrappers import unwrapped
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.torch.clipping import clip_grad_norm_
 from halfstep.torch.frameworks.accelerator import adapt_accelerator
 from halfstep.torch.frameworks.driver import overrides
-from halfstep.torch.norms import clip_grad_norm_
 from halfstep.torch.rules import SGD, Adam, AdamW, RAdam
 
 _PACKAGES = ("transformers",)
