@@ -7,6 +7,7 @@
 #define BLOCK_VECTORS (HALFSTEP_INT8_BLOCK / LANE_COUNT)
 
 #define FOR_EACH_VECTOR(i, count) UNROLLED for (size_t i = 0; (i) < (count); (i)++)
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `k` is a name */
 #define FOR_EACH_MOMENT(k, count) UNROLLED for (int k = 0; (k) < (count); (k)++)
 
 KERNEL span nth_vector(size_t i)
