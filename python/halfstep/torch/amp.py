@@ -15,6 +15,7 @@ from halfstep.torch.norms import decide_on, multiply_, scan
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.passes import scaled
 from halfstep.torch.scaler import LossScaler, Ticket
+from halfstep.torch.scaler_state import from_grad_scaler, to_grad_scaler
 from halfstep.torch.scaling import Scaling
 from halfstep.torch.sharding import Shards, largest_over_ranks
 from halfstep.torch.sources import Origin
@@ -261,19 +262,11 @@ class GradScaler(torch.amp.GradScaler):
 
     def state_dict(self) -> dict[str, Any]:
         """Has PyTorch's keys among its own, so either scaler loads the other's."""
-        if not self._enabled:
-            return {}
-        state = self._scaler.state_dict()
-        state["_growth_tracker"] = state.pop("clean_steps")
-        return state
+        return to_grad_scaler(self._scaler.state_dict()) if self._enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not self._enabled:
-            return
-        if "scale" not in state_dict or "_growth_tracker" not in state_dict:
-            raise RuntimeError("this is not a GradScaler's state dict, or it is a disabled one's.")
-        counters = {"pending": 0, "tolerated_overflows": 0}  # which PyTorch's lacks
-        self._set(**counters | state_dict | {"clean_steps": state_dict["_growth_tracker"]})
+        if self._enabled:
+            self._scaler.load_state_dict(from_grad_scaler(state_dict, self._scaler.state_dict()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_turns", "_earlier")}

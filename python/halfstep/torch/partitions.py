@@ -5,7 +5,6 @@ tells the optimizer, so they are recognised by who calls it and by the objects t
 """
 
 import gc
-import inspect
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,26 +13,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halfstep.torch import checkpoint
+from halfstep.torch.callers import caller_locals
 from halfstep.torch.sharding import is_distributed, is_flat_shard, ranks_of
 
 if TYPE_CHECKING:
     from halfstep.torch.optimizer import Optimizer
 
 
-def _caller(module: str, function: str) -> dict[str, Any] | None:
-    """The local variables of that function, if this call was made from it."""
-    frame = inspect.currentframe() if module in sys.modules else None
-    while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
-            return frame.f_locals
-        frame = frame.f_back
-    return None
-
-
 def is_placeholder_step(groups: Sequence[dict[str, Any]]) -> bool:
     """torch.distributed.checkpoint steps with zero gradients and lr, only to create the state."""
     return all(isinstance(group["lr"], Tensor) or group["lr"] == 0 for group in groups) and (
-        _caller("torch.distributed.checkpoint.state_dict", "_init_optim_state") is not None
+        caller_locals("torch.distributed.checkpoint.state_dict", "_init_optim_state") is not None
     )
 
 
@@ -46,7 +36,7 @@ def _unnamed(what: str, remedy: str) -> ValueError:
 def enclosing_zero(process_group: Any) -> tuple[Any, Any]:
     """The ZeroRedundancyOptimizer that is constructing this optimizer, if any, and the group."""
     module = "torch.distributed.optim.zero_redundancy_optimizer"
-    constructor = _caller(module, "__init__")
+    constructor = caller_locals(module, "__init__")
     if constructor is None:
         return None, process_group
     # ZeRO keeps the keyword for itself.

@@ -1,6 +1,5 @@
 """The loss scaler: the C library's, with a record of who has used it in this iteration."""
 
-import ctypes
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor
 
 from halfstep import _native, _structs
-from halfstep.torch.engine import as_bytes, is_capturing, read_struct, shared_engine
+from halfstep.torch.engine import is_capturing, read_struct, shared_engine
+from halfstep.torch.scaler_state import parse_scaler, scaler_dict, scaler_memory
 
 
 @dataclass(eq=False)
@@ -20,25 +20,6 @@ class Ticket:
     scaler: "LossScaler"
     scale: Tensor
     replayed: bool = False  # made inside a CUDA graph, so each replay refreshes it
-
-
-def _checked(state: _structs.Scaler) -> Tensor:
-    problem = _native.scaler_problem(ctypes.addressof(state))
-    if problem is not None:
-        raise ValueError(problem)
-    with torch.inference_mode(False):
-        return as_bytes(state)
-
-
-def parse_scaler(values: Mapping[str, Any]) -> Tensor:
-    """A scaler's memory from its state dict."""
-    names = _structs.to_plain(_structs.Scaler())
-    try:
-        return _checked(_structs.Scaler(**{name: values[name] for name in names}))
-    except KeyError as missing:
-        raise ValueError(f"the loss scaler's state lacks {missing}.") from None
-    except (TypeError, OverflowError) as error:
-        raise ValueError(f"the loss scaler's state is damaged: {error}.") from None
 
 
 class LossScaler:
@@ -75,7 +56,7 @@ class LossScaler:
         state.growth_interval, state.hysteresis = int(growth_interval), int(hysteresis)
         state.min_scale = state.min_scale if min_scale is None else min_scale
         state.max_scale = state.max_scale if max_scale is None else max_scale
-        self._start(_checked(state))
+        self._start(scaler_memory(state))
 
     def _start(self, memory: Tensor) -> None:
         self._memory = memory
@@ -91,7 +72,7 @@ class LossScaler:
 
     def state_dict(self) -> dict[str, Any]:
         """An optimizer's own state dict already includes this."""
-        return _structs.to_plain(read_struct(_structs.Scaler, self._memory))
+        return scaler_dict(self._memory)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._memory.copy_(parse_scaler(state_dict))

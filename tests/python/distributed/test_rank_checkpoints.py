@@ -130,9 +130,12 @@ def test_a_flattened_checkpoint_resumes_to_the_same_bits(world, formats, tmp_pat
 
 @on_ranks(2)
 @pytest.mark.parametrize("options", ["full", "broadcast"])
-@pytest.mark.parametrize("formats", ["fp16", "int8", "int8-crossing"])
-def test_a_full_state_dict_resumes_to_the_same_bits(world, formats, options):
-    original, resumed = train_with_an_overflow(begin("fsdp2", formats)), begin("fsdp2", formats)
+@pytest.mark.parametrize(
+    ("layout", "formats"),
+    [("fsdp2", "fp16"), ("fsdp2", "int8"), ("fsdp2", "int8-crossing"), ("ddp", "bf16")],
+)
+def test_a_full_state_dict_resumes_to_the_same_bits(world, layout, formats, options):
+    original, resumed = train_with_an_overflow(begin(layout, formats)), begin(layout, formats)
     state = copy.deepcopy(state_of(original, OPTIONS["full"]))
     if options == "broadcast" and dist.get_rank():
         state = {"model": {}, "optimizer": {}}

@@ -31,7 +31,8 @@ class Referee:
         self._observe()
         self._bits, self._stepped_masters = None, self._values["master"].value
         exact = setup.master != "stochastic" and setup.moments == "fp32"
-        self._free = dict(self._values) if exact else None
+        # Decay that passes through an adaptive rule feeds errors back, and their bound explodes.
+        self._free = dict(self._values) if exact and setup.rule not in ("Adam", "RAdam") else None
 
     def advance(self, stop):
         for step in range(self.counts["steps"], stop):
@@ -136,9 +137,10 @@ class Referee:
         if self._free:
             self._free = self.update(self._free, *inputs)
             self._compare(self._free, "free run")
-            drift, start = masters - self._free["master"].value, self.setup.starts[WRITTEN]
-            relative = np.linalg.norm(drift[start:]) / np.linalg.norm(masters[start:])
-            self._note("unwritten masters, relative L2", relative)
+            free, unwritten = self._free["master"], slice(self.setup.starts[WRITTEN], None)
+            size = np.linalg.norm(masters[unwritten])
+            for name, errors in (("drift", masters - free.value), ("allowed drift", free.error)):
+                self._note(f"{name}, relative L2", np.linalg.norm(errors[unwritten]) / size)
 
     def _count(self, event, decision, scale, collapsed):
         happened = {

@@ -46,14 +46,16 @@ def endure(folder, lengths, resumes):
     warm = footprint()
     for leg in range(resumes):
         legs = [f"{name}:{plan[leg]}:{plan[leg + 1]}" for name, plan in plans.items()]
-        subprocess.run([sys.executable, trainee.__file__, folder, str(SEED), *legs], check=True)
+        with subprocess.Popen([sys.executable, trainee.__file__, folder, str(SEED), *legs]) as twin:
+            for name, referee in referees.items():
+                referee.advance(plans[name][leg + 1])
+        assert twin.returncode == 0
         for name, referee in referees.items():
-            referee.advance(plans[name][leg + 1])
             resumed = int((folder / f"{name}.crc").read_text())
             assert resumed == referee.trainee.digest, f"{name} has other bits after resume {leg}"
-    print(f"{resumes} resumes each; memory grew by {assert_flat_since(warm)}")
     for name, referee in referees.items():
         print(name, dict(referee.counts), {k: f"{v:.2g}" for k, v in referee.worst.items()})
+    print(f"{resumes} resumes each; memory grew by {assert_flat_since(warm)}")
     return sum((referee.counts for referee in referees.values()), Counter())
 
 

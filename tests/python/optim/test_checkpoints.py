@@ -5,9 +5,6 @@ import itertools
 import json
 import math
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import adabelief_pytorch
 import pytest
@@ -16,18 +13,19 @@ from optim_support import (
     BF16,
     DTYPES,
     FP16,
+    FP32,
     bits,
     contents,
     loss_of,
     mlp,
     saved,
+    step_with,
     through_a_file,
     train,
 )
 
 import halfstep.torch as hs
 
-HERE = Path(__file__).parent
 MASTERS, MOMENTS = ["auto", "fp32", "stochastic"], ["fp32", "bf16", "int8"]
 WIDE = 600  # enough for int8 moments
 
@@ -59,45 +57,66 @@ def test_resume_gives_the_same_bits(dtype, master, moments, optimizer_first):
     assert everything(again) == everything(opt)
 
 
-def test_resume_in_a_new_process_gives_the_same_bits(tmp_path):
-    model, opt = build(FP16)
-    train(model, opt, range(10), overflow_at=[4])
-    torch.save([model.state_dict(), opt.state_dict()], file := tmp_path / "run.pt")
-    train(model, opt, range(10, 20), overflow_at=[14])
-    program = """if True:
-        import sys, torch, halfstep.torch as hs
-        from optim_support import mlp, train
-        torch.set_num_threads(1)
-        model = mlp(torch.float16, 600, seed=1)
-        opt = hs.AdamW(model.named_parameters(), max_grad_norm=1.0)
-        for target, state in zip([model, opt], torch.load(sys.argv[1], weights_only=True)):
-            target.load_state_dict(state)
-        train(model, opt, range(10, 20), overflow_at=[14])
-        torch.save([model.state_dict(), opt.state_dict()], sys.argv[1])
-    """
-    subprocess.run([sys.executable, "-c", program, file], cwd=HERE, check=True)
-    weights, state = torch.load(file)
-    torch.testing.assert_close(
-        [weights, state["state"]], [model.state_dict(), opt.state_dict()["state"]], rtol=0, atol=0
-    )
-    assert state["param_groups"] == opt.state_dict()["param_groups"]
+def test_resume_keeps_a_scaler_waiting_for_an_optimizer_that_its_loss_feeds():
+    def begin():
+        model = mlp(FP16)
+        return [model, *(hs.AdamW(model[i].parameters(), scaler=hs.LossScaler(8)) for i in (0, 2))]
+
+    def iterate(model, first, second, extra):
+        model.zero_grad()
+        first.backward(loss_of(model) + model[2].bias.float().sum() * extra)
+        first.step()
+        second.step()
+
+    original, resumed = begin(), begin()
+    iterate(*original, extra=0)
+    for target, source in zip(resumed, original, strict=True):
+        target.load_state_dict(through_a_file(source.state_dict()))
+    for run in (original, resumed):
+        iterate(*run, extra=math.inf)  # an overflow that only the second optimizer sees
+        assert run[1].scaler.get_scale() == 4
 
 
-def test_checkpoint_of_format_1_always_opens():
-    """It holds each format of state, with the float32 values that each stood for when saved."""
-    stored = torch.load(HERE / "data" / "format-1.pt", weights_only=True)
-    params = [torch.nn.Parameter(weight) for weight in stored["weights"]]
-    formats = [
-        {k: g[k] for k in ("master", "moments")} for g in stored["optimizer"]["param_groups"]
-    ]
-    opt = hs.AdamW([{"params": [p], **f} for p, f in zip(params, formats, strict=True)])
-    opt.load_state_dict(stored["optimizer"])
-    weights, state = opt.export(torch.nn.ParameterList(params))
-    torch.testing.assert_close([weights, state["state"]], stored["fp32"], rtol=0, atol=0)
-    assert (opt.scaler.get_scale(), opt.param_groups[0]["lr"]) == (512, 0.003)
-    opt.backward(sum(p.float().mean() for p in params))
-    opt.step()
-    assert (opt.report.step, opt.report.skipped) == (5, False)
+def test_int8_moments_of_a_channels_last_weight_survive_being_made_contiguous():
+    model = torch.nn.Conv2d(32, 16, 3, bias=False).to(memory_format=torch.channels_last)
+    opt, other = (hs.AdamW(model.parameters(), moments="int8") for _ in range(2))
+    step_with(opt, torch.randn_like(model.weight) * torch.logspace(-3, 0, 32).view(32, 1, 1))
+    state = saved(opt)
+    state["state"][0] = {key: t.contiguous() for key, t in state["state"][0].items()}
+    other.load_state_dict(state)
+    torch.testing.assert_close(*(o.export(model)[1]["state"] for o in (opt, other)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("source", "target"), [(FP16, FP32), (BF16, FP32), (BF16, FP16)])
+def test_masters_that_cannot_serve_warn_and_the_advice_keeps_them(source, target):
+    model, opt = build(source)
+    train(model, opt, range(3))
+    with pytest.warns(UserWarning, match=rf"opt.cast_\(model, {target}\)"):
+        build(target)[1].load_state_dict(saved(opt))
+    twin, other = build(source)
+    twin.load_state_dict(model.state_dict())
+    other.load_state_dict(saved(opt))
+    other.cast_(twin, target)
+    assert bits(other.master(twin[0].weight)) == bits(opt.master(model[0].weight))
+
+
+@pytest.mark.parametrize("dtype", [FP32, FP16])
+def test_deleting_a_parameters_state_resets_it_with_a_warning(dtype):
+    model, opt = build(dtype)
+    train(model, opt, range(2))
+    state = saved(opt)
+    del state["state"][1]
+    with pytest.warns(UserWarning, match="lost the state of 1 "):
+        opt.load_state_dict(state)
+    train(model, opt, [2])
+    assert [int(opt.state[p]["step"]) for p in model.parameters()] == [3, 1, 3, 3]
+
+
+@pytest.mark.parametrize("kind", [hs.LossScaler, hs.GradScaler])
+@pytest.mark.parametrize("change", [{"growth_interval": 2**64 + 1}, {"pending": 2**32}])
+def test_scaler_setting_that_does_not_fit_is_refused(kind, change):
+    with pytest.raises(ValueError, match=next(iter(change))):
+        kind().load_state_dict(kind().state_dict() | change)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +218,7 @@ def edit_run(state, **changes):
 DAMAGE = [
     ("shape", lambda s: s["state"][3].update(exp_avg=torch.zeros(5))),
     ("shape", lambda s: s["state"][3].update(master=torch.zeros(2, 2))),
-    ("not a tensor", lambda s: s["state"][3].update(exp_avg=[0.0] * 4)),
+    ("dense tensor", lambda s: s["state"][3].update(exp_avg=[0.0] * 4)),
     ('lacks "exp_avg_sq"', lambda s: s["state"][3].pop("exp_avg_sq")),
     ('"step" is missing', lambda s: s["state"][3].pop("step")),
     ('"step" is -1', lambda s: s["state"][3].update(step=-1)),
@@ -214,7 +233,18 @@ DAMAGE = [
     ("NaN", lambda s: s["state"][0]["exp_avg_int8_scales"].fill_(math.inf)),
     ("impossible", lambda s: s["state"][3]["exp_avg_sq"].fill_(-1)),
     ("format 2.*Upgrade", lambda s: edit_run(s, format=2)),
-    ("damaged.*scale", lambda s: edit_run(s, scaler={"scale": 0})),
+    ('"scale" is missing', lambda s: edit_run(s, scaler={"format": 1})),
+    ('"lr_factor" is 1e', lambda s: edit_run(s, lr_factor=1e300)),
+    ("damaged", lambda s: s["param_groups"][0].update(halfstep="")),
+    ("damaged", lambda s: s["param_groups"][0].update(halfstep=torch.ones(2))),
+    ('"lr" is 1000', lambda s: s["param_groups"][0].update(lr=10**400)),
+    ('"amsgrad" is tensor', lambda s: s["param_groups"][0].update(amsgrad=torch.ones(2))),
+    ("key '0'", lambda s: s.update(state={str(key): entry for key, entry in s["state"].items()})),
+    ("impossible", lambda s: s["state"][0]["exp_avg_sq_int8_scales"].fill_(-0.0)),
+    ("max_exp_avg_sq.*NaN", lambda s: s["state"][3].update(max_exp_avg_sq=torch.zeros(4) / 0)),
+    ("dense tensor", lambda s: s["state"][3].update(exp_avg=torch.ones(4).to_sparse())),
+    ("floats", lambda s: s["state"][3].update(exp_avg_sq=torch.full((4,), -1))),
+    ("has both", lambda s: s["state"][0].update(exp_avg=torch.zeros(WIDE, 8))),
     ("damaged", lambda s: s["param_groups"][0].update(halfstep="[" * 100_000)),
     ('lacks "betas"', lambda s: s["param_groups"][0].pop("betas")),
     ("lr is nan", lambda s: s["param_groups"][0].update(lr=math.nan)),

@@ -1,9 +1,9 @@
-"""State in a checkpoint, in shapes that do not depend on the number of ranks.
+"""State in a checkpoint, in shapes that depend neither on the number of ranks nor on strides.
 
-A DTensor parameter's state is saved as DTensors. Blocks of int8 moments are counted from the start
-of each rank's shard, so they can move between ranks only if every row holds whole blocks. Otherwise
-the moment is saved decoded, in bfloat16, which holds it exactly, with one scale of 1. Its keys stay
-the same, since torch.distributed.checkpoint looks for those of the live state.
+A DTensor parameter's state is saved as DTensors. Blocks of int8 moments are counted through each
+rank's memory, so they can move only if that is in row-major order and a shard's rows hold whole
+blocks. Otherwise the moment is saved decoded, in bfloat16, which holds it exactly, with one scale
+of 1. Its keys stay the same, since torch.distributed.checkpoint looks for those of the live state.
 """
 
 import math
@@ -46,21 +46,27 @@ def _all_in_fp32(state: State, names: tuple[str, ...]) -> State:
     return saved | ({_REMAINDER: state[_REMAINDER].float()} if _REMAINDER in state else {})
 
 
-def to_shards(state: State, parameter: Tensor, names: tuple[str, ...]) -> State:
+def to_shards(
+    state: State,
+    parameter: Tensor,
+    names: tuple[str, ...],
+    for_sending: bool = False,
+    keep_strides: bool = False,
+) -> State:
     if is_flat_shard(parameter):
         return _all_in_fp32(state, names)
     saved, scales, shape = dict(state), {}, local(parameter).shape
     for index, name in enumerate(names):
         if stored_moments(state, name) != "int8":
             continue
-        key, blocks = scales_key(name), _blocks_per_row(parameter)
+        codes, key, blocks = moment_key(name, "int8"), scales_key(name), _blocks_per_row(parameter)
         if blocks:
             rows = state[key].view(shape[0], blocks)
             scales[key] = like_parameter(rows, parameter, (len(parameter), blocks))
-        elif is_dtensor(parameter):
-            decoded = read_moment(state, name, index).to(state[key].device, torch.bfloat16)
-            saved[moment_key(name, "int8")], scales[key] = decoded, state[key].new_ones(())
-    if _REMAINDER in saved and is_dtensor(parameter):
+        elif is_dtensor(parameter) or not (keep_strides or state[codes].is_contiguous()):
+            saved[codes] = read_moment(state, name, index).to(state[key].device, torch.bfloat16)
+            scales[key] = state[key].new_ones(())
+    if _REMAINDER in saved and (for_sending or is_dtensor(parameter)):
         # Neither gloo nor NCCL can send int16, as a full state dict would have them do.
         saved[_REMAINDER] = saved[_REMAINDER].int()
     for key, t in saved.items():
@@ -79,22 +85,22 @@ def _decoded_shard(codes: Tensor, scales: Tensor, start: int, name: str, index: 
 
 
 def from_shards(
-    saved: Mapping[str, Any], parameter: Any, label: str, names: tuple[str, ...] = ()
+    saved: Mapping[str, Tensor], parameter: Any, label: str, names: tuple[str, ...]
 ) -> State:
     """This rank's part. Moments whose blocks have moved come decoded, to be quantised again."""
     for key, t in saved.items():
-        if key != "step" and is_dtensor(t) and not _placed_alike(t, parameter):
+        if is_dtensor(t) and not _placed_alike(t, parameter):
             raise ValueError(
                 f'{label}: the checkpoint\'s "{key}" is sharded differently from the parameter. '
                 "Load it through torch.distributed.checkpoint."
             )
-    state = {key: local(t) if isinstance(t, Tensor) else t for key, t in saved.items()}
-    widened = torch.float32 if is_flat_shard(parameter) else torch.int32
-    if getattr(state.get(_REMAINDER), "dtype", None) == widened:
-        state[_REMAINDER] = state[_REMAINDER].short()
+    state = {key: local(t) for key, t in saved.items()}
+    wide = state.get(_REMAINDER)
+    if wide is not None and wide.dtype in (torch.int32, torch.float32):
+        state[_REMAINDER] = wide.short() if (wide.short() == wide).all() else wide
     for index, name in enumerate(names):
         key, scales = moment_key(name, "int8"), saved.get(scales_key(name))
-        if not isinstance(state.get(key), Tensor) or not isinstance(scales, Tensor):
+        if key not in state or scales is None:
             continue
         if scales.dim() == 0 and state[key].dtype == torch.bfloat16:
             state[name] = state[key]

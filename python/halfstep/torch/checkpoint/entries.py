@@ -1,0 +1,138 @@
+"""One parameter's saved state: checking it, and copying it into the optimizer's own formats."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from halfstep.torch.checkpoint.shards import from_shards
+from halfstep.torch.engine import has_kernels
+from halfstep.torch.roster import label_of
+from halfstep.torch.state import (
+    MASTER_KEYS,
+    MASTER_TYPES,
+    MOMENT_TYPES,
+    Formats,
+    State,
+    check_shape,
+    conformed,
+    keys_of,
+    moment_key,
+    scales_key,
+    stored_master,
+    stored_moments,
+    wanted_moments,
+)
+from halfstep.torch.stored import has_values, read_count, shown, unusable
+from halfstep.torch.tensors import CPU, arranged, local
+
+if TYPE_CHECKING:
+    from halfstep.torch.optimizer import Optimizer
+
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def _tensors(saved: Mapping[str, Any], names: tuple[str, ...], owner: str) -> State:
+    """The masters and moments. PyTorch's SGD may hold None for one that it has not made."""
+    keys = [*MASTER_KEYS.values(), *(key for name in names for key in keys_of(name))]
+    tensors = {key: saved[key] for key in keys if saved.get(key) is not None}
+    for key, t in tensors.items():
+        if not has_values(t):
+            raise unusable(owner, saved, key, "a dense tensor")
+    # torch.distributed.checkpoint fills in the keys of the optimizer that it loads into.
+    rivals = [[moment_key(name, moments) for moments in MOMENT_TYPES] for name in names]
+    for keys in (list(MASTER_KEYS.values()), *rivals):
+        if len(found := [key for key in keys if key in tensors]) > 1:
+            raise ValueError(
+                f'{owner} has both "{found[0]}" and "{found[1]}". Build the optimizer with the '
+                "saved run's master and moments."
+            )
+    return tensors
+
+
+def _check_moment(state: State, name: str, signed: bool, owner: str) -> None:
+    moments = stored_moments(state, name)
+    if moments is None:
+        raise ValueError(f'{owner} lacks "{name}". Is it of another optimizer?')
+    # Every int8 code is valid, so there the scales are judged.
+    key = scales_key(name) if moments == "int8" else moment_key(name, moments)
+    t = state.get(key)
+    if t is None or t.dtype not in _FLOATS:
+        raise unusable(owner, state, key, "a tensor of floats")
+    extremes = torch.stack(torch.aminmax(t)).float() if t.numel() else torch.zeros(2)
+    # A scale is read by its bits, so even -0 would decode as NaN.
+    negative = t.signbit().any() if moments == "int8" else not signed and extremes[0] < 0
+    if negative or not extremes.isfinite().all():
+        raise ValueError(
+            f'{owner}\'s "{key}" holds NaN, infinite or impossible values. '
+            "Resume from an earlier checkpoint."
+        )
+
+
+def _master(state: State, weight: Tensor, setting: str, f: Formats) -> State:
+    """It is converted at the next step, since the model may be loaded after the optimizer."""
+    master = next((master for master, key in MASTER_KEYS.items() if key in state), None)
+    if master is None:
+        return {}
+    key, dtype = MASTER_KEYS[master], MASTER_TYPES[master]
+    check_shape(state[key], weight, f.label, key)
+    if state[key].dtype != dtype or state[key].isnan().any():
+        raise ValueError(f'{f.label}: the checkpoint\'s "{key}" holds NaN, or is not {dtype}.')
+    if setting == "stochastic":
+        return {}
+    if stored_master(state, weight) is None:
+        # It names no parameter, so that Python shows it once.
+        warnings.warn(
+            f"the checkpoint's masters cannot serve {weight.dtype} weights, which go on from their "
+            "own values. To keep the masters' precision, load into a model of the saved type, and "
+            f"then call opt.cast_(model, {weight.dtype}).",
+            stacklevel=5,
+        )
+        return {}
+    return {key: arranged(state[key], weight, dtype, f.device)}
+
+
+def _unshared(state: State, theirs: State) -> State:
+    """The caller's tensors stay the caller's."""
+    taken = {t.untyped_storage().data_ptr() for t in theirs.values()}
+    return {
+        k: t.clone() if t.untyped_storage().data_ptr() in taken else t for k, t in state.items()
+    }
+
+
+def _foreign(value: Any) -> Any:
+    """What a hook or a subclass has put beside our keys."""
+    return local(value).clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def loaded_state(
+    opt: "Optimizer", saved: Any, group: Mapping[str, Any], place: tuple[int, int]
+) -> State:
+    parameter, label = group["params"][place[1]], label_of(group, *place)
+    weight, owner, all_names = local(parameter), f"{label}: the checkpoint", opt._moment_names
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{owner}'s state is {shown(saved)}. It must be a dict.")
+    if not saved:
+        return {}
+    tensors = _tensors(saved, all_names, owner)
+    state = from_shards(tensors, parameter, label, all_names)
+    held = [i + 1 for i, name in enumerate(all_names) if stored_moments(state, name)]
+    # PyTorch's SGD counts no steps, and has a moment only once it has started.
+    uncounted = opt._rule == "sgd" and "step" not in saved
+    count = len(held) if uncounted else read_count(owner, saved, "step")
+    needed = len(opt._settings(group, place[0]).moment_names) if count or not uncounted else 0
+    names = all_names[: max(needed, *held, 0)]  # one that is switched off may be used again
+    for index, name in enumerate(names):
+        _check_moment(state, name, index == 0, owner)
+
+    device = weight.device if has_kernels(weight.device) and not opt._offload else CPU
+    formats = Formats(label, None, wanted_moments(group["moments"], parameter), names, device)
+    ours = conformed(weight, state | {"step": count}, formats)
+    ours |= _master(state, weight, group["master"], formats)
+    others = (key for key in saved if key not in tensors and key not in ours)
+    return _unshared(ours, state) | {k: _foreign(saved[k]) for k in others if saved[k] is not None}

@@ -1,0 +1,137 @@
+"""Loading a state dict, ours or the original optimizer's. All is checked before any is changed."""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from halfstep.torch.checkpoint.entries import loaded_state
+from halfstep.torch.checkpoint.run import RUN_KEY, Tally, parse_run
+from halfstep.torch.groups import check_settings
+from halfstep.torch.state import State
+from halfstep.torch.stored import as_number, shown, unusable
+
+if TYPE_CHECKING:
+    from halfstep.torch.optimizer import Optimizer
+
+Group = dict[str, Any]
+
+# How this process stores and runs, which a checkpoint does not decide, and AdaBelief's cache.
+_NOT_LOADED = ("params", "master", "moments", "foreach", "fused", "capturable", RUN_KEY, "buffer")
+_NEEDED = ("lr", "betas", "eps", "weight_decay", "momentum")
+
+
+def _is_list_of(values: Any, kind: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
+
+
+def _parts(opt: "Optimizer", state_dict: Any) -> tuple[Sequence[Group], Mapping[Any, Any]]:
+    groups, states = state_dict.get("param_groups"), state_dict.get("state")
+    if not _is_list_of(groups, Mapping) or not isinstance(states, Mapping):
+        raise ValueError(
+            'this is not an optimizer\'s state dict, which has a dict "state" and a list of dicts '
+            '"param_groups".'
+        )
+    if len(groups) != len(opt.param_groups):
+        raise ValueError(
+            f"the checkpoint has {len(groups)} parameter groups, and the optimizer "
+            f"{len(opt.param_groups)}. Build the groups as the saved run did."
+        )
+    return groups, states
+
+
+def _check_keys(opt: "Optimizer", saved: Group, index: int) -> None:
+    owner, count = f"group {index}: the checkpoint", len(opt.param_groups[index]["params"])
+    if not _is_list_of(saved.get("params"), int | str):
+        raise unusable(owner, saved, "params", "a list of numbers or names")
+    if len(saved["params"]) != count:
+        raise ValueError(
+            f"{owner} has {len(saved['params'])} parameters, and the optimizer {count}. "
+            "Build the groups as the saved run did."
+        )
+    for key, default in opt.defaults.items():
+        if key in _NEEDED and key not in saved:
+            raise ValueError(f'{owner} lacks "{key}". Is it of another optimizer?')
+        if key in _NOT_LOADED or saved.get(key) is None:
+            continue
+        if key == "betas":
+            if not isinstance(saved[key], list | tuple) or None in map(as_number, saved[key]):
+                raise unusable(owner, saved, key, "two numbers")
+        elif as_number(default) is not None and as_number(saved[key]) is None:
+            raise unusable(owner, saved, key, f"a value such as {shown(default)}")
+
+
+def _loaded_group(opt: "Optimizer", saved: Group, index: int) -> Group:
+    _check_keys(opt, saved, index)
+    group = opt.param_groups[index]
+    loaded = group | {k: copy.deepcopy(v) for k, v in saved.items() if k not in _NOT_LOADED}
+    if "param_names" in group:
+        loaded["param_names"] = group["param_names"]
+    elif not _is_list_of(loaded.get("param_names", ()), str):
+        raise unusable(f"group {index}: the checkpoint", saved, "param_names", "a list of names")
+    check_settings(opt, loaded, index)
+    if isinstance(group["lr"], Tensor):
+        lr = loaded["lr"]
+        like = lr if isinstance(lr, Tensor) else torch.full_like(group["lr"], lr)
+        loaded["lr"] = like.to(group["lr"].device)
+    return loaded
+
+
+def _refuse_strays(groups: Sequence[Group], states: Mapping[Any, Any]) -> None:
+    """State under a key that no group lists, as after JSON has made strings of the numbers."""
+    listed = {key for group in groups for key in group["params"]}
+    strays = [key for key in states if key not in listed]
+    if strays and not listed <= states.keys():
+        raise ValueError(
+            f"the checkpoint has state under the key {shown(strays[0])}, which no group lists in "
+            'its "params", while some parameters have none. Restore the keys as they were saved.'
+        )
+
+
+def _check_tally(saved: Tally, found: Tally, index: int) -> None:
+    """Deleting a parameter's whole state is the usual way to reset it, so that only warns."""
+    lost = max(saved.states - found.states, 0)
+    if found.masters + lost < saved.masters:
+        raise ValueError(
+            f'group {index}: the checkpoint has lost a "master" or "master_remainder". '
+            "Load it as it was saved."
+        )
+    if lost:
+        warnings.warn(
+            f"group {index}: the checkpoint has lost the state of {lost} parameters, which start "
+            "afresh.",
+            stacklevel=4,
+        )
+
+
+def load(opt: "Optimizer", state_dict: dict[str, Any]) -> None:
+    state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else {}
+    for pre_hook in opt._optimizer_load_state_dict_pre_hooks.values():
+        state_dict = pre_hook(opt, state_dict) or state_dict
+    saved_groups, saved_states = _parts(opt, state_dict)
+    text = saved_groups[0].get(RUN_KEY)
+    run = None if text is None else parse_run(text)
+    groups = [_loaded_group(opt, saved, index) for index, saved in enumerate(saved_groups)]
+    _refuse_strays(saved_groups, saved_states)
+
+    states: dict[Tensor, State] = {}
+    for g, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
+        found = [saved_states.get(key, {}) for key in saved["params"]]
+        for i, entry in enumerate(found):
+            if state := loaded_state(opt, entry, group, (g, i)):
+                states[group["params"][i]] = state
+        if run is not None and g < len(run.tallies):
+            _check_tally(run.tallies[g], Tally.of(found), g)
+
+    opt.state.clear()
+    opt.state.update(states)
+    for group, loaded in zip(opt.param_groups, groups, strict=True):
+        group.update(loaded)
+    opt._cached_roster = None
+    if run is not None:
+        run.restore(opt)
+    for post_hook in opt._optimizer_load_state_dict_post_hooks.values():
+        post_hook(opt)

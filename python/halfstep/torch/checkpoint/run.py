@@ -1,0 +1,134 @@
+"""What belongs to a whole run, and to no one parameter.
+
+It is one JSON string in the first group, since torch.distributed.checkpoint keeps groups' keys and
+drops top-level ones.
+"""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from halfstep import _structs
+from halfstep.history import History
+from halfstep.torch.scaler_state import parse_scaler
+from halfstep.torch.state import MASTER_KEYS
+from halfstep.torch.stored import FORMAT, check_format, read_count, read_number, shown, unusable
+
+if TYPE_CHECKING:
+    from halfstep.torch.optimizer import Optimizer
+
+RUN_KEY = "halfstep"
+_OWNER = "the checkpoint"
+_LONGEST = 1 << 20
+
+
+@dataclass
+class Tally:
+    """How many of a group's parameters have state, and how many a master."""
+
+    states: int
+    masters: int
+
+    @classmethod
+    def of(cls, states: Iterable[Mapping[str, Any] | None]) -> "Tally":
+        present, keys = [state for state in states if state], MASTER_KEYS.values()
+        return cls(len(present), sum(any(key in state for key in keys) for state in present))
+
+
+@dataclass
+class Run:
+    progress: _structs.Progress
+    history: History
+    scaler: dict[str, Any] | None
+    scaler_members: int
+    stepped: bool  # in the shared scaler's present iteration
+    seed: int
+    lr_factor: float
+    extras: dict[str, Any]
+    tallies: list[Tally]
+
+    def restore(self, opt: "Optimizer") -> None:
+        opt._stepper.progress = self.progress
+        opt._stepper.journal.forget_waiting()
+        opt._stepper.journal.history = self.history
+        opt._seed, opt._lr_factor, opt._extras = self.seed, self.lr_factor, self.extras
+        if self.scaler is not None and opt.scaler is not None:
+            opt.scaler.load_state_dict(self.scaler)
+            opt.scaler._awaited_members = self.scaler_members
+            (opt.scaler._stepped.add if self.stepped else opt.scaler._stepped.discard)(opt)
+
+
+def save_run(opt: "Optimizer") -> str:
+    scaler = opt.scaler
+    # The ranks of a named group have different tallies, and only one rank's would be kept.
+    tallied = [] if opt._process_group else opt.param_groups
+    run = {
+        "format": FORMAT,
+        "progress": _structs.to_plain(opt._stepper.progress),
+        "history": base64.b64encode(bytes(opt._stepper.journal.whole_history())).decode(),
+        "scaler": None if scaler is None else scaler.state_dict(),
+        "scaler_members": max(len(scaler._members), scaler._awaited_members) if scaler else 0,
+        "stepped": scaler is not None and opt in scaler._stepped,
+        "seed": int(opt._seed),
+        "lr_factor": opt._lr_factor,
+        "extras": opt._extras,
+        "tallies": [vars(Tally.of(map(opt.state.get, group["params"]))) for group in tallied],
+    }
+    return json.dumps(run)
+
+
+def _decoded(text: Any) -> dict[str, Any]:
+    try:
+        run = json.loads(text) if isinstance(text, str) and len(text) <= _LONGEST else None
+    except (ValueError, RecursionError):
+        run = None
+    if not isinstance(run, dict):
+        raise ValueError(
+            f'{_OWNER}\'s "{RUN_KEY}" entry is damaged: {shown(text)} is not a JSON object of at '
+            "most 1 MiB. Resume from an earlier checkpoint."
+        )
+    return run
+
+
+def _field(run: dict[str, Any], key: str, kind: type) -> Any:
+    if not isinstance(run.get(key), kind):
+        raise unusable(_OWNER, run, key, f"of type {kind.__name__}")
+    return run[key]
+
+
+def _history(run: dict[str, Any]) -> History:
+    text = _field(run, "history", str)
+    try:
+        return History(base64.b64decode(text, validate=True))
+    except ValueError:
+        raise unusable(_OWNER, run, "history", "a whole history in base64") from None
+
+
+def _tallies(run: dict[str, Any]) -> list[Tally]:
+    tallies = _field(run, "tallies", list)
+    if not all(isinstance(tally, dict) for tally in tallies):
+        raise unusable(_OWNER, run, "tallies", "a dict for each group")
+    return [Tally(*(read_count(_OWNER, t, key) for key in ("states", "masters"))) for t in tallies]
+
+
+def parse_run(text: Any) -> Run:
+    run = _decoded(text)
+    check_format(_OWNER, run)
+    if "scaler" not in run or run["scaler"] is not None:
+        parse_scaler(_field(run, "scaler", dict))
+    if not 0 <= read_number(_OWNER, run, "lr_factor") <= 1:
+        raise unusable(_OWNER, run, "lr_factor", "from 0 to 1")
+    progress, names = _field(run, "progress", dict), _structs.to_plain(_structs.Progress())
+    return Run(
+        _structs.Progress(**{name: read_count(_OWNER, progress, name) for name in names}),
+        _history(run),
+        run["scaler"],
+        read_count(_OWNER, run, "scaler_members"),
+        _field(run, "stepped", bool),
+        _field(run, "seed", int),
+        float(run["lr_factor"]),
+        _field(run, "extras", dict),
+        _tallies(run),
+    )
