@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -38,7 +39,21 @@ def test_bench_runs_each_large_case(capsys):
         main(["bench", "--rounds", "0"])
 
 
+def test_no_command_lists_the_commands(capsys):
+    assert main([]) == 2
+    assert "say from a training log why a run failed" in capsys.readouterr().err
+
+
+def test_a_reader_that_has_left_is_no_crash():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "halfstep", "info"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
 def test_only_halfstep_torch_needs_pytorch():
     program = "import sys; sys.modules['torch'] = None; import halfstep.cli; import halfstep.torch"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install 'halfstep[torch]'" in result.stderr.splitlines()[-1]
+    assert "pip install torch" in result.stderr.splitlines()[-1]

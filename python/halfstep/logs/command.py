@@ -10,7 +10,7 @@ from pathlib import Path
 from halfstep.logs import report
 from halfstep.logs.examine import Findings, examine
 from halfstep.logs.page import as_page
-from halfstep.logs.problems import LogError
+from halfstep.logs.problems import WHAT_TO_PASS, LogError
 
 HEALTHY, PROBLEM, UNREADABLE = 0, 1, 2
 _NAMED_ROLES = ("step", "loss", "grad_norm", "loss_scale")
@@ -77,6 +77,10 @@ def run(arguments: argparse.Namespace) -> int:
         findings = _read(arguments)
     except LogError as error:
         return _fail(name, str(error))
+    except IsADirectoryError:
+        return _fail(name, f"this is a folder. {WHAT_TO_PASS}")
+    except FileNotFoundError:
+        return _fail(name, f"there is no such file. {WHAT_TO_PASS}")
     except OSError as error:
         return _fail(name, f"cannot read it: {error.strerror or error}.")
     _print(report.as_json(findings) if arguments.json else report.as_text(findings))

@@ -107,6 +107,7 @@ def examine(
     """Reads a log to its end. `given` maps roles, such as "loss", to the log's names for them."""
     given = given or {}
     notes = Notes()
+    head = file.peek(512)[:512]
     reader, blocks = _choose_reader(source.decoded(file, notes), notes, given)
     timeline = Timeline()
     for block in blocks:
@@ -120,7 +121,7 @@ def examine(
     series = run.series()
     _check_given_names(given, readers)
     if not series:
-        raise LogError(" ".join([_NO_RECORD, *notes.all()]))
+        raise LogError(" ".join([source.why_not_a_log(head) or _NO_RECORD, *notes.all()]))
     if run.last_step < 0 and [r.trainer for r in readers] == ["apex"]:
         notes.add("The log has no steps, so overflows far apart look the same as ones in a row.")
         diagnosis = dataclasses.replace(diagnosis, first_bad_step=None)

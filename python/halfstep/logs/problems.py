@@ -5,6 +5,8 @@ MAX_JSON_DEPTH = 100
 MAX_POINTS = 10_000  # of a series; the verdict uses every record
 MAX_NOTES = 20
 
+WHAT_TO_PASS = "Pass the run's console log, its trainer_state.json, or its metrics as CSV or JSON."
+
 
 class LogError(Exception):
     """The log cannot be judged. The message says why, and what to do."""

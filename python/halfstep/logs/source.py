@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from halfstep.logs.problems import MAX_LINE, LogError, Notes
+from halfstep.logs.problems import MAX_LINE, WHAT_TO_PASS, LogError, Notes
 
 _CHUNK = 1 << 18  # bytes; well under MAX_LINE, so only a block's first line can be too long
 _BYTE_ORDER_MARKS = (
@@ -22,8 +22,9 @@ _OTHER_ARCHIVES = {
     b"BZh9": "bzip2 data. Pipe it in: bzcat FILE | halfstep doctor -",
     b"\xfd7zX": "xz data. Pipe it in: xzcat FILE | halfstep doctor -",
     b"\x28\xb5\x2f\xfd": "zstd data. Pipe it in: zstdcat FILE | halfstep doctor -",
-    b"PK\x03\x04": "a zip archive or a workbook. Unpack the log, or save the sheet as CSV.",
+    b"PK\x03\x04": f"a PyTorch checkpoint, a workbook or another zip archive. {WHAT_TO_PASS}",
 }
+_GZIP = b"\x1f\x8b"
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\(B)")
 _LOOKALIKES = {"\ufeff": "", "\u200b": "", "\xa0": " ", "\u202f": " ", "\u2212": "-"}
 
@@ -69,7 +70,7 @@ def _unpacked(file: io.BufferedReader, notes: Notes) -> Iterator[bytes]:
     magic = file.peek(4)[:4]
     if magic in _OTHER_ARCHIVES:
         raise LogError(f"this is {_OTHER_ARCHIVES[magic]}")
-    if not magic.startswith(b"\x1f\x8b"):
+    if not magic.startswith(_GZIP):
         yield from iter(lambda: file.read(_CHUNK), b"")
         return
     # `read` would lose what it had unpacked when it meets the cut; `read1` does not.
@@ -96,6 +97,20 @@ def _encoding(head: bytes) -> str:
     if max(even, odd) > len(head[:512]) / 4 > 4 * min(even, odd):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
+
+
+def why_not_a_log(head: bytes) -> str | None:
+    """Explains a file in which nothing was found. A log may have some broken bytes."""
+    if not head:
+        return "it is empty. Most trainers log to standard error, so capture that too: 2>&1"
+    if b"brain.Event" in head:
+        return (
+            "this is a TensorBoard event file. Download the loss from TensorBoard as CSV, and pass "
+            "that with --loss Value."
+        )
+    if b"\0" in head and _encoding(head) == "utf-8" and not head.startswith(_GZIP):
+        return f"it is binary, not text. {WHAT_TO_PASS}"
+    return None
 
 
 def decoded(file: io.BufferedReader, notes: Notes) -> Iterator[str]:

@@ -3,9 +3,11 @@
 try:
     import torch as _torch  # noqa: F401
 except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
     raise ModuleNotFoundError(
-        "halfstep.torch needs PyTorch. Run: pip install 'halfstep[torch]'", name="torch"
-    ) from error
+        "halfstep.torch needs PyTorch. Run: pip install torch", name="torch"
+    ) from None
 
 from halfstep.history import Diagnosis
 from halfstep.torch.amp import GradScaler

@@ -49,6 +49,36 @@ def test_exit_status_tells_health_from_trouble_from_no_answer(log, tmp_path, cap
 
 
 @pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "it is empty. Most trainers log to standard error"),
+        (b"\x7fELF\2\1\1" + bytes(300), "it is binary, not text. Pass the run's console log"),
+        (b"PK\3\4" + bytes(30), "a PyTorch checkpoint, a workbook or another zip archive. Pass"),
+        (bytes(23) + b"brain.Event:2", "TensorBoard as CSV, and pass that with --loss Value"),
+        ("hello".encode("utf-16"), "it holds no training record"),
+        (gzip.compress(b"hello", mtime=0), "it holds no training record"),
+    ],
+    ids=["empty", "program", "checkpoint", "tensorboard", "utf-16", "gzip"],
+)
+def test_the_wrong_kind_of_file_is_named_with_what_to_pass(content, message, tmp_path, capsys):
+    (tmp_path / "file").write_bytes(content)
+    assert doctor(tmp_path / "file") == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_or_a_missing_file_gets_what_to_pass(tmp_path, capsys):
+    for path, problem in ((tmp_path, "a folder"), (tmp_path / "absent", "no such file")):
+        assert doctor(path) == 2
+        assert f"{problem}. Pass the run's console log" in capsys.readouterr().err
+
+
+def test_the_advice_on_tensorboard_works(tmp_path):
+    rows = "".join(f"{1.7e9 + step},{step},{3 - step / 100}\n" for step in range(40))
+    (tmp_path / "loss.csv").write_text("Wall time,Step,Value\n" + rows)
+    assert doctor(tmp_path / "loss.csv", "--loss", "Value") == 0
+
+
+@pytest.mark.parametrize(
     ("name", "flag"),
     [("fairseq-new", "--warmup-updates"), ("megatron", "--lr-warmup-iters"), ("zero", '"bf16"')],
 )
