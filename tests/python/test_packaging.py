@@ -1,16 +1,14 @@
 """The package as users get it, installed outside the checkout."""
 
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
+from working_tree import copy_working_tree
 
-ROOT = Path(__file__).parents[2]
 TRAIN = """
 import sys, torch, halfstep, halfstep.torch as hs
 assert halfstep.__file__.startswith(sys.argv[1]), halfstep.__file__
@@ -37,14 +35,11 @@ def run(*command, cwd, **environment):
 @pytest.fixture
 def repository(tmp_path):
     """The working tree, as a repository of its own."""
-    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
-    for name in filter(lambda name: (ROOT / name).is_file(), listed.split("\0")):
-        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / "source" / name)
+    source = copy_working_tree(tmp_path / "source")
     author = ("-c", "user.name=test", "-c", "user.email=test@example.org")
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
-        run("git", *command, cwd=tmp_path / "source")
-    return tmp_path / "source"
+        run("git", *command, cwd=source)
+    return source
 
 
 def install_and_train(requirement, folder):

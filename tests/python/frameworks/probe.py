@@ -6,24 +6,22 @@ The probe's loss is linear in its weights, so its gradients are the data, exactl
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
+from manual_pages import snippets
 from torch.optim.lr_scheduler import LinearLR
 from torch.testing import assert_close
 
 import halfstep.torch as hs
 
-MANUAL = Path(__file__).parents[3] / "docs" / "frameworks.md"
 LR, EPOCHS, UPDATES_AN_EPOCH, BAD_UPDATE = 3e-4, 2, 6, 2
 UPDATES = EPOCHS * UPDATES_AN_EPOCH
 
 
 def run_snippet(heading, index=0, **names):
-    section = MANUAL.read_text().split(f"\n## {heading}\n")[1]
     names |= {"hs": hs, "torch": torch, "LinearLR": LinearLR}
-    exec(re.findall(r"```python\n(.*?)```", section, re.DOTALL)[index], names)
+    exec(snippets("docs/frameworks.md", "python", heading)[index], names)
     return names
 
 

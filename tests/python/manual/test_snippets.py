@@ -1,0 +1,103 @@
+"""The manual's Python snippets. Those of frameworks.md, distributed.md and gpu.md run beside the
+tests of their subjects, and those that need DeepSpeed or fairseq do not run."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from manual_pages import snippets
+from torch import nn
+
+import halfstep.torch as hs
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+
+
+def run(code, **names):
+    names |= {"torch": torch, "hs": hs}
+    exec(code, names)
+    return SimpleNamespace(**names)
+
+
+class Regression(nn.Linear):
+    def forward(self, x):
+        return SimpleNamespace(loss=super().forward(x).float().square().mean())
+
+
+@each_dtype
+def test_the_pytorch_page_trains(dtype):
+    model = nn.Linear(4, 1).to(dtype)
+    before = model.weight.detach().clone()
+    run(
+        "".join(snippets("docs/pytorch.md", "python")),
+        model=model,
+        batches=list(torch.randn(20, 8, 4).to(dtype)),
+        loss_of=lambda batch: model(batch).float().square().mean(),
+    )
+    assert model.weight.float().norm() < before.float().norm() - 1e-3
+
+
+def test_the_compact_state_page_sets_formats_by_group():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).bfloat16()
+    body, head = (list(layer.parameters()) for layer in model)
+    code = "".join(snippets("docs/compact-state.md", "python"))
+    opt = run(code, model=model, body=body, head=head).opt
+    assert [group["moments"] for group in opt.param_groups] == ["int8", "fp32"]
+
+
+def test_the_diagnosis_page_finds_a_healthy_model_healthy():
+    model, batch = Regression(4, 1).half(), {"x": torch.randn(8, 4).half()}
+    opt = hs.AdamW(model.parameters(), scaler=hs.LossScaler(init_scale=128))
+    code = "".join(snippets("docs/diagnosis.md", "python"))
+    ran = run(code, model=model, opt=opt, batch=batch, batches=itertools.repeat(batch))
+    assert (ran.finding.cause, ran.result.stable) == ("healthy", True)
+
+
+def test_the_migrating_pages_new_lines_import_and_step():
+    lines = "".join(snippets("docs/migrating.md", "diff")).splitlines()
+    added = [line[1:] for line in lines if line.startswith("+") and "fairseq-train" not in line]
+    model = Regression(4, 1).bfloat16()
+    ran = run("\n".join(added), model=model, loss=model(torch.ones(4).bfloat16()).loss)
+    assert not ran.opt.report.skipped
+    for optimizer in (ran.AdaBelief, ran.FusedAdam, ran.DeepSpeedCPUAdam):
+        assert issubclass(optimizer, hs.Optimizer)
+
+
+def has_norm(model):
+    return any(isinstance(module, nn.LayerNorm) for module in model.modules())
+
+
+def test_the_tfixup_page_initialises_a_transformer_and_gpt2():
+    translator = nn.ModuleDict({"body": nn.Transformer(8, 2, 1, 1, 8, batch_first=True)})
+    translator.update({f"{side}_embedding": nn.Embedding(9, 8) for side in ("source", "target")})
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2))
+    for model, code in zip((translator, gpt2), snippets("docs/tfixup.md", "python"), strict=False):
+        run(code, model=model)
+        assert not has_norm(model)
+
+
+def test_the_tfixup_page_restores_a_saved_model(tmp_path):
+    bart = transformers.BartForConditionalGeneration
+    config = transformers.BartConfig(vocab_size=9, d_model=16, encoder_layers=1, decoder_layers=1)
+    saved = bart(config)
+    hs.tfixup_(saved)
+    saved.save_pretrained(tmp_path)
+    torch.save(saved.state_dict(), tmp_path / "weights.pt")
+    (code,) = snippets("docs/tfixup.md", "python", "Saving and loading")
+    names = {"folder": tmp_path, "path": tmp_path / "weights.pt", bart.__name__: bart}
+    restored = run(code, build_model=lambda: bart(config), **names).model
+    torch.testing.assert_close(restored.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_the_checkpoints_page_saves_and_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = Regression(4, 1).bfloat16()
+    opt = hs.AdamW(model.parameters())
+    opt.backward(model(torch.ones(4).bfloat16()).loss)
+    opt.step()
+    master = opt.master(model.weight)
+    ran = run("".join(snippets("docs/checkpoints.md", "python")), model=model, opt=opt)
+    assert len(ran.state["state"]) == 2
+    assert torch.equal(opt.master(model.weight), master)
