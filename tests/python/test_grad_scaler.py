@@ -92,6 +92,7 @@ CALLS = ["backward", "unscale", "stock clip", "clip", "step", "update", "zero", 
 @example(calls=["unscale", "zero", "backward"])
 @example(calls=["unscale", "backward"])
 @example(calls=["step", "update", "backward"])
+@pytest.mark.filterwarnings("ignore:no parameter has a gradient")
 def test_no_order_of_calls_unscales_twice_or_clips_scaled_gradients_silently(dtype, calls):
     """Each call does what it would with no loss scale at all, or the run stops with an error."""
     p, twin = weight(dtype), weight()

@@ -1,7 +1,8 @@
-"""Recognising PyTorch's wrappers, which tell an optimizer nothing, by their place on the stack."""
+"""Reading the stack: for the user's own line, and for wrappers that tell an optimizer nothing."""
 
 import inspect
 import sys
+import warnings
 from typing import Any
 
 
@@ -13,3 +14,11 @@ def caller_locals(module: str, function: str) -> dict[str, Any] | None:
             return frame.f_locals
         frame = frame.f_back
     return None
+
+
+def warn_caller(message: str) -> None:
+    """From the user's line, however many wrappers lie between."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("halfstep", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

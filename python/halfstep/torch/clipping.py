@@ -11,6 +11,7 @@ from torch import Tensor
 from halfstep import _structs
 from halfstep._structs import new_job
 from halfstep.torch.agreement import check_agreement, common_scale
+from halfstep.torch.arguments import tensors_in
 from halfstep.torch.dtensors import settled
 from halfstep.torch.engine import shared_engine
 from halfstep.torch.ledger import Ledger, keeping_scale, ledgers_of
@@ -79,7 +80,10 @@ def clip_grad_norm_(
     is NaN or infinite they are all left alone, for the step to skip and name. Returns the norm
     in float32. An optimizer's `max_grad_norm` does the same without two extra passes.
     """
-    params = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
+    params = (
+        [parameters] if isinstance(parameters, Tensor) else tensors_in(parameters, "parameters")
+    )
+    params = list(dict.fromkeys(params))
     if not params and isinstance(parameters, GeneratorType):
         warnings.warn("parameters is an empty generator, so nothing is clipped.", stacklevel=2)
     if not float(max_norm) >= 0:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep import _native, _structs
 from halfstep._structs import new_job
+from halfstep.torch.arguments import tensors_in, warn_of_misspelt_keys
 from halfstep.torch.engine import shared_engine
 from halfstep.torch.roster import label_of
 from halfstep.torch.state import wanted_master
@@ -30,12 +31,13 @@ class Settings:
     device_lr: Tensor | None = None  # in place of the group's, to be read on a GPU
 
 
-def split_names(group: dict[str, Any]) -> dict[str, Any]:
-    """Takes the names off named parameters, as PyTorch itself does from 2.6 on."""
-    params = group.get("params") if isinstance(group, dict) else None
-    if params is None or isinstance(params, Tensor | set):
+def with_listed_params(group: dict[str, Any], index: int) -> dict[str, Any]:
+    """Also takes the names off named parameters, as PyTorch itself does from 2.6 on."""
+    if not isinstance(group, dict) or "params" not in group:
+        raise TypeError(f'group {index} must be a dict with "params": module.parameters().')
+    if isinstance(group["params"], Tensor | set):  # PyTorch takes the one and explains the other
         return group
-    params = group["params"] = list(params)
+    params = group["params"] = tensors_in(group["params"], f'group {index}: "params"')
     if params and all(isinstance(p, tuple) and len(p) == 2 for p in params):
         group["param_names"], group["params"] = map(list, zip(*params, strict=True))
     return group
@@ -99,7 +101,10 @@ def check_group(opt: "Optimizer", group: Mapping[str, Any], index: int) -> None:
         "scaler": opt.scaler,
         "check_finite": opt.check_finite,
         "offload": opt._offload,
+        "max_consecutive_skips": opt.max_consecutive_skips,
+        "seed": opt._seed,
     }
+    warn_of_misspelt_keys(group, [*opt.defaults, *shared], index)
     for key, value in shared.items():
         if group.get(key, value) not in (value, "auto"):
             raise ValueError(

@@ -30,7 +30,10 @@ def _value(opt: "Optimizer", parameter: Tensor, label: str) -> Tensor:
 
 def master_of(opt: "Optimizer", parameter: Tensor) -> Tensor:
     if parameter not in opt.state and not any(parameter is p for p in opt._parameters()):
-        raise ValueError("this tensor is not one of the optimizer's parameters.")
+        raise ValueError(
+            "this is not one of the optimizer's parameters. Pass the parameter itself, such as "
+            "layer.weight or model.get_parameter(name), and not its .data."
+        )
     return _value(opt, parameter, "the parameter")
 
 
@@ -44,7 +47,9 @@ def sync(opt: "Optimizer") -> None:
 @torch.no_grad()
 def cast(opt: "Optimizer", model: torch.nn.Module, dtype: torch.dtype) -> None:
     if dtype not in TYPES:
-        raise TypeError(f"dtype is {dtype}. Choose torch.float32, torch.float16 or torch.bfloat16.")
+        raise TypeError(
+            f"dtype is {dtype!r}. Choose torch.float32, torch.float16 or torch.bfloat16."
+        )
     roster, in_model = opt._roster(), {id(p) for p in model.parameters()}
     settings = [opt._settings(group, i) for i, group in enumerate(opt.param_groups)]
     planned = []

@@ -13,9 +13,10 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from halfstep import _structs
 from halfstep._structs import new_job
-from halfstep.torch import checkpoint, masters, partitions
+from halfstep.torch import arguments, checkpoint, masters, partitions
+from halfstep.torch.callers import warn_caller
 from halfstep.torch.edit_watch import EditWatch
-from halfstep.torch.groups import Settings, check_group, settings_of, split_names
+from halfstep.torch.groups import Settings, check_group, settings_of, with_listed_params
 from halfstep.torch.ledger import Ledger
 from halfstep.torch.passes import scaled
 from halfstep.torch.reports import Report
@@ -30,6 +31,11 @@ Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, An
 
 # Some of the originals lack these, and every optimizer here takes them.
 _HINTS = {"foreach", "fused", "capturable", "differentiable"}
+_NO_GRADIENT = (
+    "no parameter has a gradient, so this first step changes nothing. Call opt.backward(loss), "
+    "step() and zero_grad() in that order. If the model's parameters were replaced, as by "
+    "to_empty or load_state_dict(assign=True), make the optimizer after that."
+)
 
 
 class Options(TypedDict, total=False):
@@ -98,8 +104,9 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         if not hasattr(self, "_rule"):
             raise TypeError("hs.Optimizer is only a base class. Use hs.AdamW or another subclass.")
-        for name in hints.keys() - _HINTS:
-            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}.")
+        arguments.refuse_keywords(hints.keys() - _HINTS, type(self), Options.__annotations__)
+        arguments.check_options(check_finite, offload, seed, process_group)
+        params = arguments.parameters_or_groups(params)
         if not (scaler is None or scaler == "auto" or isinstance(scaler, LossScaler)):
             raise TypeError(
                 f'scaler is {scaler!r}. Pass an hs.LossScaler, "auto" or None; '
@@ -133,6 +140,7 @@ class Optimizer(torch.optim.Optimizer):
         self._observers: list[Observer] = []
         self._replicators: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP around the parameters
         self._warned_unscaled = False
+        self._awaits_first_step = True
         self._lr_factor = 1.0  # on top of any scheduler
         self._extras: dict[str, Any] = {}  # JSON data that rides in checkpoints
         self._handed_over: Scaling | None = None  # by hs.GradScaler, for one step
@@ -159,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
         return twin
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(split_names(param_group))
+        super().add_param_group(with_listed_params(param_group, len(self.param_groups)))
         try:
             check_group(self, self.param_groups[-1], len(self.param_groups) - 1)
         except Exception:
@@ -192,14 +200,15 @@ class Optimizer(torch.optim.Optimizer):
         return settings_of(self, group, index)
 
     def _new_job(self) -> _structs.Job:
-        if self.max_grad_norm is not None and not self.max_grad_norm >= 0:
-            raise ValueError(f"max_grad_norm is {self.max_grad_norm}. It must be above 0, or None.")
+        limit = self.max_grad_norm
+        if limit is not None and not (hasattr(limit, "__float__") and limit >= 0):
+            raise ValueError(f"max_grad_norm is {limit!r}. It must be a number above 0, or None.")
         if not self.max_consecutive_skips or self.max_consecutive_skips < 1:
             raise ValueError(
                 f"max_consecutive_skips is {self.max_consecutive_skips}. It must be 1 or more."
             )
         job = new_job()
-        job.max_grad_norm, job.clip_eps = self.max_grad_norm or 0.0, self._clip_eps
+        job.max_grad_norm, job.clip_eps = limit or 0.0, self._clip_eps
         job.max_consecutive_skips = int(min(self.max_consecutive_skips, 2**62))
         job.seed, job.flags = self._seed, 0 if self.check_finite else _structs.NO_CHECK
         return job
@@ -235,6 +244,11 @@ class Optimizer(torch.optim.Optimizer):
 
         `sample_size` is the whole step's total in every micro-batch, and equal on all ranks.
         """
+        if not isinstance(loss, Tensor):
+            raise TypeError(
+                f"opt.backward got {arguments.kind_of(loss)}. Pass the loss as a tensor: "
+                "output.loss of a model's output, and without .item()."
+            )
         if isinstance(sample_size, Tensor):
             sample_size = float(sample_size) if sample_size.is_cpu else sample_size.reshape(())
         if not isinstance(sample_size, Tensor) and not 0 < sample_size < math.inf:
@@ -302,6 +316,11 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
+            if not callable(closure):
+                raise TypeError(
+                    f"opt.step got {arguments.kind_of(closure)}, not a closure. "
+                    "Call opt.backward(loss), and then opt.step()."
+                )
             with torch.enable_grad():
                 loss = closure()
         roster = self._roster()
@@ -316,6 +335,10 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             roster.shards.refuse()
             raise
+        if self._awaits_first_step:
+            self._awaits_first_step = False
+            if grads and not roster.shards.groups and all(g is None for g in grads):
+                warn_caller(_NO_GRADIENT)
         scaling = self._stepper.step(roster, settings, own_grads, self.state, job, scaling)
         if scaling.standby is not None:  # which was not needed
             warn_if_unscaled(self, roster, grads)
@@ -374,12 +397,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def cast_(self, model: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
         """`model.to(dtype)`, keeping the parameters' full precision in the masters."""
+        arguments.check_own_model(model, self._parameters(), "cast_")
         masters.cast(self, model, dtype)
         self._edit_watch.start([p for p in self._parameters() if p.dtype == torch.float16])
         return model
 
     def export(self, model: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
         """State dicts in float32 for the model and for the matching `torch.optim` optimizer."""
+        arguments.check_own_model(model, self._parameters(), "export")
         return masters.fp32_weights(self, model), checkpoint.export(self)
 
     def state_dict(self) -> dict[str, Any]:

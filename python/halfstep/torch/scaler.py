@@ -49,6 +49,8 @@ class LossScaler:
         max_scale: float | None = None,
         dynamic: bool = True,
     ) -> None:
+        if not hasattr(init_scale, "__float__"):
+            raise TypeError(f"init_scale is {init_scale!r}. It must be a number, such as 65536.")
         init_scale = init_scale if max_scale is None else min(init_scale, max_scale)
         state = _structs.Scaler.from_buffer_copy(_native.dynamic_scaler(init_scale))
         state.growth_factor = growth_factor if dynamic else 1.0

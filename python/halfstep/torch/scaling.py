@@ -1,13 +1,12 @@
 """What stands between the stored gradients and the true ones, worked out for one step."""
 
-import inspect
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from halfstep.torch.callers import warn_caller
 from halfstep.torch.entries import Grads
 from halfstep.torch.passes import SCALED_TWICE
 from halfstep.torch.roster import Roster
@@ -87,7 +86,7 @@ def _warn_if_joining(opt: "Optimizer", scaler: LossScaler) -> None:
     opt._replicators.clear()  # to look only once
     state = scaler.state_dict()
     if state["growth_factor"] != 1 or state["backoff_factor"] != 1:
-        _warn(
+        warn_caller(
             "under DDP's join(), a rank that ends early keeps its loss scale while the others "
             "move theirs, so later steps would average gradients of different scales. Pass "
             "throw_on_early_termination=True, or use scaler=hs.LossScaler(dynamic=False) or None."
@@ -96,7 +95,7 @@ def _warn_if_joining(opt: "Optimizer", scaler: LossScaler) -> None:
 
 def warn_if_unscaled(opt: "Optimizer", roster: Roster, grads: Grads) -> None:
     if opt._ledger.may_be_copies():
-        _warn(
+        warn_caller(
             "these gradients were set by hand after a scaled backward pass, and are taken as "
             "unscaled. If they are copies of its own, call opt.accept_grad_edits() first."
         )
@@ -105,16 +104,8 @@ def warn_if_unscaled(opt: "Optimizer", roster: Roster, grads: Grads) -> None:
     types = attributes(grads, "dtype")
     if torch.float16 in types:
         opt._warned_unscaled = True
-        _warn(
+        warn_caller(
             f"{roster.labels[types.index(torch.float16)]}: this float16 gradient was never scaled, "
             "so its small values are lost. Call opt.backward(loss) in place of loss.backward(), or "
             "pass scaler=None if that is meant."
         )
-
-
-def _warn(message: str) -> None:
-    """From the line that called `step`, however many wrappers lie between."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("halfstep", "torch"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

@@ -45,7 +45,8 @@ def common_ticket(labelled: Iterable[tuple[Sources, str]]) -> Ticket | None:
         raise RuntimeError(
             f"{labels[Origin.EDITED]}: the gradient was edited while it still carried the loss "
             "scale, so any clipping went too far by that factor. Clip with max_grad_norm=... or "
-            "hs.clip_grad_norm_. If the edit was meant, call opt.accept_grad_edits() after it."
+            "hs.clip_grad_norm_, and divide with opt.multiply_grads. If the edit was meant, call "
+            "opt.accept_grad_edits() after it."
         )
     first = next(iter(labels), None)
     for source, label in labels.items():

@@ -47,6 +47,7 @@ def test_the_signature_is_apex_s():
     decay=st.sampled_from([0, 0.1]),
     present=st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=6),
 )
+@pytest.mark.filterwarnings("ignore:no parameter has a gradient")
 def test_it_follows_the_formula_with_the_group_s_step_count(flags, betas, decay, present):
     corrected, decoupled, capturable = flags
     params = parameters()

@@ -239,6 +239,7 @@ CALLS = [
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(CALLS), max_size=10))
+@pytest.mark.filterwarnings("ignore:no parameter has a gradient")
 def test_no_order_of_calls_applies_a_wrong_gradient(calls):
     """A step either raises, or moves the weight by the true gradient."""
     p = parameter([0.0])

@@ -38,6 +38,10 @@ def diagnose(
         optimizer: gives the loss scale, and the updates to measure.
         loss_scale: for another scaler, such as `GradScaler.get_scale()`. With neither, it is 1.
     """
+    if isinstance(closure, torch.optim.Optimizer):
+        raise TypeError(
+            "diagnose takes the optimizer last: hs.diagnose(model, closure, optimizer)."
+        )
     optimizer = None if optimizer is None else unwrapped(optimizer)
     if loss_scale is None:
         loss_scale = trial.loss_scale(optimizer)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfstep.torch.arguments import kind_of
 from halfstep.torch.ledger import ledgers_of
 from halfstep.torch.tensors import local
 
@@ -112,7 +113,7 @@ class Sandbox:
 @contextlib.contextmanager
 def sandbox(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Iterator[Sandbox]:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+        raise TypeError(f"The model must be a torch.nn.Module, not {kind_of(model)}.")
     box = Sandbox(model, parameters_of(optimizer))
     try:
         with torch.enable_grad():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfstep.torch.arguments import kind_of
 from halfstep.torch.optimizer import Optimizer
 from halfstep.torch.wrappers import unwrapped
 
@@ -16,8 +17,9 @@ def ours(optimizer: Any, user: str) -> Optimizer:
     """The halfstep optimizer, also from inside a framework's wrapper."""
     inner = unwrapped(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else optimizer
     if not isinstance(inner, Optimizer):
+        hint = " Check the order of the arguments." if callable(inner) else ""
         raise TypeError(
-            f"{user} needs a halfstep optimizer, such as hs.AdamW, and got {type(inner).__name__}."
+            f"{user} needs a halfstep optimizer, such as hs.AdamW, and got {kind_of(inner)}.{hint}"
         )
     return inner
 

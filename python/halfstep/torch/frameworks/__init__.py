@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+from halfstep.torch.arguments import kind_of
+
 T = TypeVar("T")
 
 
@@ -27,7 +29,7 @@ def adapt(host: T) -> T:
         adapt_lightning(host)
     else:
         raise TypeError(
-            f"hs.adapt got a {type(host).__name__}. Pass a Hugging Face Trainer, an accelerate "
+            f"hs.adapt got {kind_of(host)}. Pass a Hugging Face Trainer, an accelerate "
             "Accelerator or a Lightning Trainer."
         )
     return host

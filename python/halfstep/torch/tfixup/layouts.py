@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from halfstep.torch.arguments import kind_of
+
 STACKS = ("encoder", "decoder")
 LAYER_ROLES = (
     *("query", "key", "value", "qkv", "attention_output", "attention"),
@@ -55,7 +57,7 @@ def some(names: Iterable[str]) -> str:
 
 def find_layout(model: nn.Module, roles: Mapping[str, str] | None) -> Layout:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"T-Fixup needs a torch.nn.Module, not a {type(model).__name__}.")
+        raise TypeError(f"T-Fixup needs a torch.nn.Module, not {kind_of(model)}. Pass the model.")
     layout = Layout(dict(model.named_modules(remove_duplicate=False)))
     for name, module in layout.modules.items():
         if _is_norm(module):
