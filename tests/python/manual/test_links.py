@@ -1,9 +1,12 @@
 """Whatever the README and the manual point to is there."""
 
 import re
+import subprocess
 
 import pytest
 from manual_pages import PAGES, ROOT, prose
+
+import halfstep.torch as hs
 
 
 def anchors(path):
@@ -38,6 +41,17 @@ def test_named_files_and_make_targets_exist(page):
     targets = re.findall(r"^([\w-]+):", makefile, re.MULTILINE)
     targets += [f"test-{suite}" for suite in re.search("SUITES := (.*)", makefile)[1].split()]
     assert set(re.findall(r"`make ([\w-]+)", text)) <= set(targets)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_named_functions_and_constants_exist(page):
+    text = (ROOT / page).read_text()
+    assert set(re.findall(r"\bhs\.(\w+)", text)) <= set(hs.__all__)
+    assert set(re.findall(r"\bopt\.(\w+)", text)) <= set(dir(hs.Optimizer))
+
+    listed = ["git", "grep", "-ohIiE", r"halfstep_\w+", "--", ":!*.md"]
+    in_source = set(subprocess.check_output(listed, cwd=ROOT, text=True).split())
+    assert set(re.findall(r"(?i)halfstep_\w+", text)) <= in_source
 
 
 def test_the_readmes_table_lists_every_page():
