@@ -1,5 +1,5 @@
 # make             the shared and static libraries, in build/src
-# make demo        trains a small language model; TEXT=file trains on your own text
+# make demo        trains a small language model; TEXT=file gives your own text, STEPS=n a length
 # make bench       times the step against the machine's memory bandwidth, and against its peers
 # make test        everything that CI runs; each test-* below also runs alone
 # make fuzz        fuzzes the C API for 10 minutes, or MINUTES=n
@@ -26,7 +26,8 @@ library:
 
 demo:
 	@scripts/build train_text
-	@$(BUILD)/examples/train_text $(if $(TEXT),"$(TEXT)",$(wildcard README.md docs/*.md))
+	@$(BUILD)/examples/train_text $(if $(STEPS),--steps $(STEPS)) \
+	    $(if $(TEXT),"$(TEXT)",$(wildcard README.md docs/*.md))
 
 bench:
 	@scripts/build halfstep_bench

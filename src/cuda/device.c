@@ -19,7 +19,8 @@ halfstep_status explain(halfstep_status status, char *message, const char *forma
 static halfstep_status refuse_driver(char *message)
 {
     int driver = 0;
-    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+    (void)cudaDriverGetVersion(&driver);
+    if (driver == 0)
         return explain(HALFSTEP_UNAVAILABLE, message,
                        "no NVIDIA driver was found. Install one that supports CUDA %d (in a "
                        "container, pass the GPU in), or keep the tensors on the CPU.",

@@ -75,6 +75,8 @@ TEST(test_bad_options_are_refused_with_a_reason)
     options.device = HALFSTEP_CUDA;
     options.cuda_plugin = "/nonexistent/plugin.so";
     assert_not_created(options, HALFSTEP_UNAVAILABLE, "plugin.so");
+    options.device_index = -1;
+    assert_not_created(options, HALFSTEP_INVALID, "device_index");
     assert_not_created((halfstep_options){0}, HALFSTEP_INVALID, "size");
     halfstep_destroy(NULL);
 }

@@ -303,7 +303,7 @@ TEST(test_a_refused_record_changes_nothing)
     halfstep_report report = {0};
     REFUSES(halfstep_history_add_report(history, &report, NULL, why), "no decision");
     REFUSES(halfstep_history_add_report(history, NULL, NULL, why), "report");
-    report.outcome = HALFSTEP_APPLIED;
+    report = (halfstep_report){HALFSTEP_APPLIED, .loss_scale = 1, .next_loss_scale = 1};
     REFUSES(halfstep_history_add_report(NULL, &report, NULL, why), "history");
     assert_memory_equal(&before, &run.history, sizeof before);
 }
@@ -350,6 +350,52 @@ TEST(test_damaged_bytes_still_give_a_well_formed_diagnosis)
     }
 }
 
+TEST(test_an_impossible_scale_or_sample_size_is_ignored)
+{
+    trial run = {.step = 0};
+    train(&run, 10, 8.0);
+    add(&run, 2.0, 1.0, -1.0, false);
+    expect(&run, "healthy", -1);
+    const halfstep_record unsized = {sizeof unsized,
+                                     HALFSTEP_HAS_LOSS_SCALE | HALFSTEP_HAS_SAMPLE_SIZE,
+                                     .loss_scale = 8, .sample_size = 0};
+    assert_int_equal(halfstep_history_add(&run.history, &unsized, NULL), HALFSTEP_OK);
+    assert_contains(halfstep_diagnose(&run.history).evidence, "is now 8");
+}
+
+TEST(test_an_infinite_first_loss_does_not_hide_a_later_rise)
+{
+    trial run = {.step = 0};
+    add(&run, INFINITY, 1.0, 8.0, false);
+    train(&run, 99, 8.0);
+    for (int i = 0; i < 6; i++)
+        add(&run, 50.0, 1.0, 8.0, false);
+    expect(&run, "diverged", 101);
+}
+
+TEST(test_tags_are_distinct_and_bounded_and_steps_in_range_whatever_the_bytes)
+{
+    uint64_t tags[HALFSTEP_MAX_TAGS + 1];
+    halfstep_history history = {0};
+    assert_int_equal(halfstep_history_tags(&history, tags), 0);
+    for (int sign = -1; sign <= 1; sign += 2) {
+        for (size_t i = 0; i < COUNT_OF(history.internal); i++)
+            memcpy(&history.internal[i], &(double){sign * 1e18 * (double)(i + 1)}, sizeof(double));
+        assert_int_equal(halfstep_diagnose(&history).first_bad_step,
+                         sign < 0 ? 0 : INT64_C(1) << 53);
+    }
+    assert_int_equal(halfstep_history_tags(&history, tags), HALFSTEP_MAX_TAGS);
+}
+
+TEST(test_a_norm_of_zero_does_not_lower_the_usual_level)
+{
+    trial run = {.step = 0};
+    train(&run, 50, 8.0);
+    add(&run, 2.0, 0.0, 8.0, false);
+    add(&run, 2.0, 1.0, 8.0, false);
+    assert_null(strstr(halfstep_diagnose(&run.history).evidence, "usual level"));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -371,6 +417,10 @@ int main(void)
         cmocka_unit_test(test_a_refused_record_changes_nothing),
         cmocka_unit_test(test_only_tags_that_were_held_all_along_are_cited),
         cmocka_unit_test(test_damaged_bytes_still_give_a_well_formed_diagnosis),
+        cmocka_unit_test(test_an_impossible_scale_or_sample_size_is_ignored),
+        cmocka_unit_test(test_an_infinite_first_loss_does_not_hide_a_later_rise),
+        cmocka_unit_test(test_tags_are_distinct_and_bounded_and_steps_in_range_whatever_the_bytes),
+        cmocka_unit_test(test_a_norm_of_zero_does_not_lower_the_usual_level),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

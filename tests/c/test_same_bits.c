@@ -1,9 +1,9 @@
 /* The same bits on every target, thread count, alignment and floating-point mode. */
 #include "support/digests.h"
 #include "support/harness.h"
+#include "support/hostile_mode.h"
 #include "support/scenario.h"
 
-#include <fenv.h>
 #include <inttypes.h>
 #include <pthread.h>
 
@@ -80,34 +80,6 @@ TEST(test_any_number_of_threads_matches_one)
                                 step_on_host);
         halfstep_destroy(threaded);
     }
-}
-
-/* Rounds upwards, flushes subnormals on input and output, and on x86 traps. */
-static void set_hostile_mode(void)
-{
-    fesetround(FE_UPWARD);
-#if defined(__x86_64__)
-    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
-    feclearexcept(FE_ALL_EXCEPT);
-    feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
-#elif defined(__aarch64__)
-    uint64_t control;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(control));
-    __asm__ volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
-#endif
-}
-
-/* Results that differ between the default mode and any part of the hostile one. */
-static uint32_t probe_mode(void)
-{
-    static volatile float one = 1, tiny = 0x1p-30F, subnormal = 0x1p-140F;
-    volatile float results[] = {one + tiny, subnormal / tiny, 0x1p-110F * tiny};
-    uint32_t signature = 0;
-    for (size_t i = 0; i < COUNT_OF(results); i++) {
-        float result = results[i];
-        signature = signature * 31 + load_bits(&result, HALFSTEP_FP32, 0);
-    }
-    return signature;
 }
 
 typedef struct borrowed_thread {

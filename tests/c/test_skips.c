@@ -95,7 +95,7 @@ TEST(test_a_gradient_that_overflows_once_unscaled_is_skipped_without_backing_off
 
 TEST(test_nan_gradients_for_ever_collapse_at_the_50th_step_and_the_run_can_go_on)
 {
-    for (int scaled = 0; scaled < 2; scaled++) {
+    for (int scaled = 0; scaled < 3; scaled++) {
         model *m = uniform_model(MASTERED_FP16, 20, 1, NAN);
         if (scaled)
             model_add_scaler(m, halfstep_dynamic_scaler(65536));
@@ -207,10 +207,12 @@ TEST(test_without_a_check_no_rule_or_format_moves_on_a_non_finite_gradient)
 
 TEST(test_clipping_or_a_loss_scale_keeps_the_check_on)
 {
-    for (int scaled = 0; scaled < 2; scaled++) {
+    for (int scaled = 0; scaled < 3; scaled++) {
         model *m = uniform_model(PLAIN_FP32, 20, 1, INFINITY);
         m->job.flags = HALFSTEP_NO_FINITE_CHECK;
-        if (scaled)
+        if (scaled == 2)
+            model_add_float(m, &m->job.loss_scale, 8);
+        else if (scaled)
             model_add_scaler(m, halfstep_dynamic_scaler(8));
         else
             m->job.max_grad_norm = 1;
@@ -255,6 +257,23 @@ TEST(test_ranks_that_add_their_totals_skip_together_and_keep_one_scale)
         model_destroy(ranks[r]);
 }
 
+TEST(test_the_message_gives_the_reason_for_a_skip)
+{
+    model *m = uniform_model(PLAIN_FP32, 4, 1, 0x1p100);
+    assert_int_equal(try_step(m), HALFSTEP_SKIPPED_TOO_LARGE);
+    assert_contains(halfstep_message(context), "too large for a moment");
+    m->job.grad_factor = 0x1p100;
+    assert_int_equal(try_step(m), HALFSTEP_SKIPPED_UNSCALING);
+    assert_contains(halfstep_message(context), "beyond fp32");
+
+    /* The factor alone is beyond fp32, which is not the fault of a gradient of zeros. */
+    set_gradients(m->tensors, 0);
+    m->job.grad_factor = 0x1p200;
+    assert_int_equal(try_step(m), HALFSTEP_SKIPPED_UNSCALING);
+    assert_false(halfstep_at_fault(m->report, m->job.tensor_reports));
+    model_destroy(m);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -272,6 +291,7 @@ int main(void)
         cmocka_unit_test(test_without_a_check_no_rule_or_format_moves_on_a_non_finite_gradient),
         cmocka_unit_test(test_clipping_or_a_loss_scale_keeps_the_check_on),
         cmocka_unit_test(test_ranks_that_add_their_totals_skip_together_and_keep_one_scale),
+        cmocka_unit_test(test_the_message_gives_the_reason_for_a_skip),
     };
     return run_on_every_target(tests, COUNT_OF(tests));
 }

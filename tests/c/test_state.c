@@ -156,6 +156,19 @@ TEST(test_reading_and_writing_need_only_that_parts_buffers)
     assert_int_equal(halfstep_read(context, &t, (halfstep_part)4, values), HALFSTEP_INVALID);
 }
 
+TEST(test_an_lr_of_minus_zero_gives_the_bits_of_zero)
+{
+    model *models[2];
+    for (int i = 0; i < 2; i++) {
+        models[i] = uniform_model(PLAIN_FP32, 4, -0.0, 1);
+        models[i]->groups->lr = i ? -0.0 : 0.0;
+        apply_steps(models[i], 1);
+    }
+    assert_string_equal(model_difference(models[0], models[1]), "");
+    model_destroy(models[0]);
+    model_destroy(models[1]);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -166,6 +179,7 @@ int main(void)
         cmocka_unit_test(test_writing_rounds_to_nearest_and_saturates),
         cmocka_unit_test(test_writing_a_bad_value_is_refused_before_anything_is_stored),
         cmocka_unit_test(test_reading_and_writing_need_only_that_parts_buffers),
+        cmocka_unit_test(test_an_lr_of_minus_zero_gives_the_bits_of_zero),
     };
     return run_on_every_target(tests, COUNT_OF(tests));
 }

@@ -1,3 +1,4 @@
+#include "../../src/step/descriptions.h"
 #include "support/harness.h"
 #include "support/reference.h"
 #include "support/scenario.h"
@@ -30,8 +31,16 @@ static void assert_refused(model *m, const char *fault, const char *where, const
     model_destroy(m);
 }
 
+/* Each fault meets a context twice: once with the plan of the valid job, and once without. */
+static model *checked_model(void)
+{
+    model *m = valid_model();
+    assert_ok(halfstep_check(context, &m->job));
+    return m;
+}
+
 #define REFUSES(fault, where, what)                                                                \
-    (m = valid_model(), (fault), assert_refused(m, #fault, where, what))
+    (m = checked_model(), (fault), assert_refused(m, #fault, where, what))
 #define REFUSES_JOB(fault, what) REFUSES(m->job.fault, "", what)
 #define REFUSES_GROUP(fault, what) REFUSES(m->groups[1].fault, "group 1", what)
 #define REFUSES_TENSOR(fault, what) REFUSES(m->tensors[2].fault, "decoder.embed.weight", what)
@@ -99,7 +108,10 @@ TEST(test_bad_tensors_are_named)
     REFUSES_TENSOR(grad_type = (halfstep_type)-1, "type");
     REFUSES_TENSOR(master_format = (halfstep_master)3, "master");
     REFUSES_TENSOR(moment_format = (halfstep_moments)3, "moment");
-    REFUSES_TENSOR(size = (UINT64_C(1) << 48) + 1, "2^48");
+    REFUSES_TENSOR(size = (UINT64_C(1) << 48) + 1, "size is 281474976710657");
+    REFUSES_TENSOR(size = UINT64_C(1) << 48, "takes the job past");
+    REFUSES_TENSOR(grad = (const void *)(UINTPTR_MAX - 7),
+                   "end of memory"); /* NOLINT(*-int-to-ptr) */
     REFUSES_TENSOR(flags = 2, "flag");
     REFUSES_TENSOR(grad = (const char *)m->tensors[2].grad + 1, "align");
     REFUSES(m->tensors[1].weight = NULL, "group 1", "tensor 0");
@@ -117,22 +129,25 @@ TEST(test_overlap_with_a_written_buffer_is_refused)
     REFUSES_TENSOR(grad = m->tensors[0].weight, "overlap");
     REFUSES_TENSOR(steps = m->tensors[1].steps, "overlap");
     REFUSES(m->tensors[1] = m->tensors[0], "group 1", "overlap");
-}
-
-TEST(test_a_job_that_turns_bad_after_good_steps_is_refused)
-{
-    model *m = valid_model();
-    apply_steps(m, 2);
-    m->tensors[2].master = m->tensors[1].master;
-    assert_refused(m, "a moved master", "decoder.embed.weight", "overlap");
+    REFUSES_TENSOR(steps = &m->job.progress->applied, "job's progress");
+    REFUSES_TENSOR(master = m->job.scaler, "job's scaler");
+    REFUSES_TENSOR(moment_scales[0] = (void *)&m->job.tensor_reports[2], "job's tensor_reports");
 }
 
 TEST(test_bad_settings_of_a_job_are_named)
 {
     model *m;
     REFUSES_JOB(groups = NULL, "groups");
-    REFUSES_JOB(group_count = SIZE_MAX, "2^24");
+    REFUSES_JOB(group_count = SIZE_MAX, "group_count is");
     REFUSES_JOB(progress = NULL, "progress");
+    REFUSES_JOB(progress->applied = -1, "impossible count");
+    REFUSES_JOB(progress->skipped = INT64_MAX, "impossible count");
+    REFUSES_JOB(progress->consecutive_skips = -1, "impossible count");
+    REFUSES_JOB(progress->reserved[3] = 1, "reserved");
+    REFUSES_JOB(loss_scale = (const void *)((const char *)m->totals + 2),
+                "loss_scale is not aligned");
+    REFUSES_JOB(clip_eps = INFINITY, "clip_eps");
+    REFUSES_JOB(struct_size = SIZE_MAX, "the size of halfstep_job");
     REFUSES_JOB(max_grad_norm = -1, "max_grad_norm");
     REFUSES_JOB(max_grad_norm = NAN, "max_grad_norm");
     REFUSES_JOB(clip_eps = -1, "clip_eps");
@@ -158,6 +173,12 @@ TEST(test_a_bad_scaler_is_named)
     REFUSES_JOB(scaler->growth_interval = 0, "growth_interval");
     REFUSES_JOB(scaler->hysteresis = 0, "hysteresis");
     REFUSES_JOB(scaler->clean_steps = -1, "counters");
+    REFUSES_JOB(scaler->tolerated_overflows = -1, "counters");
+    REFUSES_JOB(scaler->pending = -1, "counters");
+    REFUSES_JOB(scaler->pending = 4, "counters");
+    REFUSES_JOB(scaler->reserved[5] = 1, "reserved");
+    REFUSES_JOB(scaler->growth_factor = INFINITY, "growth_factor");
+    REFUSES_JOB(scaler->max_scale = INFINITY, "max_scale");
     REFUSES_JOB(scaler->min_scale = 0, "min_scale");
     REFUSES_JOB(scaler->max_scale = 0x1p-20, "max_scale");
 
@@ -182,14 +203,23 @@ TEST(test_missing_and_bad_arguments_are_refused)
         halfstep_decide(context, &m->job, m->totals, NULL),
         halfstep_update(context, &m->job, NULL),
         halfstep_update(context, &m->job, &(halfstep_report){0}),
+        halfstep_update(context, &m->job, &(halfstep_report){.outcome = (halfstep_outcome)5}),
         halfstep_advance_scaler(context, NULL, NULL),
+        halfstep_read(NULL, m->tensors, HALFSTEP_WEIGHT, values),
+        halfstep_read(context, m->tensors, HALFSTEP_WEIGHT, m->tensors->weight),
+        halfstep_write(context, &m->tensors[1], HALFSTEP_WEIGHT, m->tensors[1].master),
+        halfstep_cast(context, values, HALFSTEP_FP16, NULL, HALFSTEP_FP32, 40),
+        halfstep_cast(context, values, HALFSTEP_FP16, m->tensors->grad, (halfstep_type)3, 40),
+        halfstep_cast(context, (char *)values + 1, HALFSTEP_FP16, m->tensors->grad, HALFSTEP_FP32,
+                      4),
         halfstep_read(context, NULL, HALFSTEP_WEIGHT, values),
         halfstep_read(context, m->tensors, HALFSTEP_WEIGHT, NULL),
         halfstep_write(context, m->tensors, HALFSTEP_WEIGHT, NULL),
         halfstep_cast(context, NULL, HALFSTEP_FP16, values, HALFSTEP_FP32, 40),
         halfstep_cast(context, values, (halfstep_type)3, m->tensors->grad, HALFSTEP_FP32, 40),
         halfstep_cast(context, values + 19, HALFSTEP_FP16, values, HALFSTEP_FP32, 20),
-        halfstep_cast(context, values, HALFSTEP_FP16, m->tensors->grad, HALFSTEP_FP32, UINT64_MAX),
+        halfstep_cast(context, values, HALFSTEP_FP16, m->tensors->grad, HALFSTEP_FP32,
+                      UINT64_C(1) << 63),
         halfstep_cast(NULL, values, HALFSTEP_FP16, m->tensors->grad, HALFSTEP_FP32, 40),
         halfstep_create(NULL, NULL, NULL),
     };
@@ -248,6 +278,7 @@ TEST(test_larger_descriptions_work_while_their_new_fields_are_zero)
 
     uint64_t *unknown[] = {&job.added[1], &groups[1].added[0], &tensors[2].added[2]};
     for (size_t i = 0; i < COUNT_OF(unknown); i++) {
+        assert_ok(halfstep_check(context, &job.known));
         *unknown[i] = 1;
         assert_int_equal(halfstep_step(context, &job.known, m->report), HALFSTEP_INVALID);
         *unknown[i] = 0;
@@ -316,6 +347,48 @@ TEST(test_a_damaged_job_is_refused_whole_or_runs_without_poison)
     assert_in_range(refused, TRIALS / 10, TRIALS - TRIALS / 10);
 }
 
+TEST(test_an_unknown_part_and_a_negative_maximum_are_named)
+{
+    float value = -1, stored = 0;
+    const halfstep_tensor tensor = {.size = 1, .moments[2] = &stored};
+    assert_int_equal(halfstep_read(context, &tensor, (halfstep_part)4, &value), HALFSTEP_INVALID);
+    assert_contains(halfstep_message(context), "part is 4");
+    assert_int_equal(halfstep_write(context, &tensor, HALFSTEP_MAX_SECOND_MOMENT, &value),
+                     HALFSTEP_INVALID);
+    assert_contains(halfstep_message(context), "negative");
+}
+
+TEST(test_calls_without_a_status_answer_null_harmlessly)
+{
+    assert_string_equal(halfstep_target(NULL), "");
+    assert_contains(halfstep_message(NULL), "halfstep_create");
+    assert_int_equal(halfstep_threads(NULL), 0);
+    assert_int_equal(halfstep_moment_count(NULL), -1);
+    assert_false(halfstep_at_fault(NULL, &(halfstep_tensor_report){.largest_grad = NAN}));
+    assert_false(
+        halfstep_at_fault(&(halfstep_report){.outcome = HALFSTEP_SKIPPED_NONFINITE}, NULL));
+    assert_int_equal(halfstep_history_tags(NULL, (uint64_t[HALFSTEP_MAX_TAGS]){0}), 0);
+    assert_int_equal(
+        halfstep_history_tags(&(halfstep_history){{1, 1, 1, 1, 1, 1, 1, 1, 1, 1}}, NULL), 0);
+    halfstep_group_init(NULL, sizeof(halfstep_group), "adam");
+}
+
+TEST(test_defaults_stay_within_a_smaller_group)
+{
+    halfstep_group group = {.tensor_count = 7};
+    halfstep_group_init(&group, offsetof(halfstep_group, tensor_count), "adam");
+    assert_int_equal(group.tensor_count, 7);
+}
+
+/* No struct has grown yet, so this reaches inside for one that has. */
+TEST(test_a_description_from_an_earlier_release_gets_zeros_in_its_new_fields)
+{
+    const description_type grown = {"grown", 16, 8, ""};
+    uint64_t ours[2] = {1, 1}, theirs = 7;
+    assert_ok(halfstep_import(&grown, ours, &theirs, sizeof theirs, NULL));
+    assert_true(ours[0] == 7 && ours[1] == 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -324,13 +397,16 @@ int main(void)
         cmocka_unit_test(test_a_rule_refuses_every_option_that_it_lacks),
         cmocka_unit_test(test_bad_tensors_are_named),
         cmocka_unit_test(test_overlap_with_a_written_buffer_is_refused),
-        cmocka_unit_test(test_a_job_that_turns_bad_after_good_steps_is_refused),
         cmocka_unit_test(test_bad_settings_of_a_job_are_named),
         cmocka_unit_test(test_a_bad_scaler_is_named),
         cmocka_unit_test(test_missing_and_bad_arguments_are_refused),
         cmocka_unit_test(test_a_very_long_name_does_not_crowd_out_the_reason),
         cmocka_unit_test(test_larger_descriptions_work_while_their_new_fields_are_zero),
         cmocka_unit_test(test_a_damaged_job_is_refused_whole_or_runs_without_poison),
+        cmocka_unit_test(test_an_unknown_part_and_a_negative_maximum_are_named),
+        cmocka_unit_test(test_calls_without_a_status_answer_null_harmlessly),
+        cmocka_unit_test(test_defaults_stay_within_a_smaller_group),
+        cmocka_unit_test(test_a_description_from_an_earlier_release_gets_zeros_in_its_new_fields),
     };
     return run_on_default_target(tests, COUNT_OF(tests));
 }

@@ -18,16 +18,20 @@ endif()
 
 add_subdirectory(double)
 
-add_library(stale_plugin MODULE stale_plugin.c)
-target_link_libraries(stale_plugin PRIVATE halfstep_internal)
+foreach(plugin stale_plugin mixed_plugin)
+  add_library(${plugin} MODULE stale_plugin.c)
+  target_link_libraries(${plugin} PRIVATE halfstep_internal)
+endforeach()
+target_compile_definitions(mixed_plugin PRIVATE OTHER_LAYOUT)
 
 add_library(test_twins STATIC mirror.c twins.c)
 target_link_libraries(test_twins PUBLIC test_harness emulated_plugin)
-target_compile_definitions(test_twins PUBLIC STALE_PLUGIN="$<TARGET_FILE:stale_plugin>")
+target_compile_definitions(test_twins PUBLIC STALE_PLUGIN="$<TARGET_FILE:stale_plugin>"
+                                             MIXED_PLUGIN="$<TARGET_FILE:mixed_plugin>")
 foreach(name test_cuda_errors test_cuda_kernels test_cuda_streams)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE test_twins)
-  add_dependencies(${name} stale_plugin)
+  add_dependencies(${name} stale_plugin mixed_plugin)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 

@@ -216,6 +216,25 @@ TEST(test_capturing_again_reuses_the_memory_of_destroyed_graphs)
     assert_twins_match(t);
 }
 
+TEST(test_a_capture_never_polls_the_steps_that_are_queued_before_it)
+{
+    const twins t = random_twins(2, 50, 1, new_stream());
+    step_both(&t);
+    const double_controls before = cuda_double;
+    cuda_must(cudaGraphExecDestroy(capture_steps(&t, 8)));
+    assert_int_equal(SINCE(before, waits) + SINCE(before, polls), 0);
+    assert_twins_match(t);
+}
+
+TEST(test_a_job_may_outgrow_only_the_host_side_of_a_table)
+{
+    for (size_t tensors = 20; tensors <= 30; tensors += 10) {
+        const twins t = random_twins(tensors, 1, 1, NULL);
+        step_both(&t);
+        assert_twins_match(t);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -233,6 +252,8 @@ int main(void)
         cmocka_unit_test(test_many_steps_can_be_captured_with_no_warm_up),
         cmocka_unit_test(test_a_step_is_allowed_while_another_stream_is_captured),
         cmocka_unit_test(test_capturing_again_reuses_the_memory_of_destroyed_graphs),
+        cmocka_unit_test(test_a_capture_never_polls_the_steps_that_are_queued_before_it),
+        cmocka_unit_test(test_a_job_may_outgrow_only_the_host_side_of_a_table),
     };
     return run_on_emulated_device(tests, COUNT_OF(tests));
 }

@@ -11,4 +11,4 @@ set_target_properties(emulated_plugin PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_
 set_source_files_properties(kernels_on_host.cpp PROPERTIES COMPILE_OPTIONS
                             "-O2;-ffp-contract=off;-fno-math-errno;-fno-strict-aliasing")
 # Python's tests load this beside PyTorch's real runtime, whose functions have the same names.
-target_link_options(emulated_plugin PRIVATE LINKER:-Bsymbolic-functions)
+target_link_options(emulated_plugin PRIVATE LINKER:-Bsymbolic-functions LINKER:--wrap=calloc)

@@ -18,6 +18,8 @@ typedef struct double_controls {
     int launch_error; /* of every launch, if not 0 */
     int failing_call; /* counts down; the call that reaches 0 fails, with failing_error */
     int failing_error;
+    int failing_calloc; /* counts down likewise */
+    bool forked, refuses_capture_mode, capture_invalidated, pinned_is_unmapped;
 
     /* Counted by the double. */
     int launches, uploads, allocations, waits, polls, pointer_queries;

@@ -22,9 +22,18 @@ static allocation *allocations;
 static int running_device = -1;
 static char contexts[DEVICES];
 
+/* The linker sends the launch code's allocations here. */
+void *__real_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size)
+{
+    const bool fails = cuda_double.failing_calloc > 0 && --cuda_double.failing_calloc == 0;
+    return fails ? NULL : __real_calloc(count, size);
+}
+
 void *new_object(size_t bytes)
 {
-    void *object = calloc(1, bytes);
+    void *object = __real_calloc(1, bytes);
     if (!object)
         abort();
     return object;
@@ -51,7 +60,7 @@ cudaError_t cudaDriverGetVersion(int *version)
 static int get_context(void **context)
 {
     *context = cuda_double.current_device < 0 ? NULL : &contexts[cuda_double.current_device];
-    return 0;
+    return cuda_double.forked;
 }
 
 static int set_context(void *context)
@@ -101,6 +110,8 @@ cudaError_t cudaSetDevice(int device)
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
 {
+    if (cuda_double.refuses_capture_mode)
+        return cudaErrorInvalidValue;
     const int previous = cuda_double.capture_mode;
     cuda_double.capture_mode = *mode;
     *mode = (enum cudaStreamCaptureMode)previous;
@@ -222,7 +233,9 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const 
     *found =
         (struct cudaPointerAttributes){cudaMemoryTypeDevice, require_device(), (void *)pointer};
     if (a && a->device == PINNED)
-        found->type = cudaMemoryTypeHost;
+        *found =
+            (struct cudaPointerAttributes){cudaMemoryTypeHost, found->device,
+                                           cuda_double.pinned_is_unmapped ? NULL : (void *)pointer};
     else if (a)
         found->device = a->device;
     else if (!cuda_double.host_is_device)

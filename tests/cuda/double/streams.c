@@ -262,6 +262,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatu
     MAY_FAIL();
     s = named(s);
     *status = s->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    if (cuda_double.capture_invalidated)
+        *status = cudaStreamCaptureStatusInvalidated;
     if (s->capture)
         *g = s->capture;
     return cudaSuccess;
