@@ -244,7 +244,7 @@ def test_unusual_names_can_be_given():
         ("step,loss,loss\n1,2,3\n", "two columns are named 'loss'"),
         ("step,loss\n3,1.0\n2,2.0\n1,3.0\n", "steps run backward"),
         (b"\xfd7zXZ\0", "xzcat"),
-        (gzip.compress(b"step 1 loss 2\n" * 99)[:-8] + bytes(8), "gzip data is damaged"),
+        (gzip.compress(b"step 1 loss 2\n" * 99, mtime=0)[:-8] + bytes(8), "gzip data is damaged"),
         ("[" * 100_000, f"limit of {MAX_JSON_DEPTH} levels"),
         ('{"a":' * 100_000, f"limit of {MAX_JSON_DEPTH} levels"),
         ("x" * (3 * MAX_LINE), f"limit of {MAX_LINE:,} characters"),

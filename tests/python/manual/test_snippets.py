@@ -11,6 +11,7 @@ from manual_pages import snippets
 from torch import nn
 
 import halfstep.torch as hs
+from halfstep.cli import main
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 
@@ -101,3 +102,15 @@ def test_the_checkpoints_page_saves_and_loads(tmp_path, monkeypatch):
     ran = run("".join(snippets("docs/checkpoints.md", "python")), model=model, opt=opt)
     assert len(ran.state["state"]) == 2
     assert torch.equal(opt.master(model.weight), master)
+
+
+def test_the_log_doctors_page_shows_its_real_answer(tmp_path, capsys):
+    steps = [f"[Rank 0] step={step}, skipped=0, lr=[0.0002]\n" for step in (10, 20, 30, 40)]
+    overflow = (
+        "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: {}, reducing to {}\n"
+    )
+    steps += [overflow.format(2**n, 2**n // 2) for n in range(16, 0, -1)]
+    (tmp_path / "train.log").write_text("".join(steps))
+    assert main(["doctor", str(tmp_path / "train.log")]) == 1
+    (session,) = snippets("docs/log-doctor.md", "console")
+    assert " ".join(session.split("\n", 1)[1].split()) in " ".join(capsys.readouterr().out.split())
