@@ -17,7 +17,7 @@ KERNEL size_t batch_vectors(halfstep_moments format)
     return format == HALFSTEP_MOMENTS_INT8 ? BLOCK_VECTORS : 4;
 }
 
-/* Of no use to a buffer on the stage, but cheaper than asking. */
+/* This includes staged buffers, which are cached already: a test would cost more. */
 KERNEL void prefetch_batch(const planned_tensor *view, variant v, size_t size)
 {
     prefetch(view->grad, UPDATE_AHEAD, size * type_width(v.grads));
@@ -48,9 +48,10 @@ KERNEL void step_batch(batch *b, const planned_tensor *view, variant v, const co
     }
 }
 
-KERNEL bool is_within(uint32_t limit, const batch *b, variant v)
+/* Adding `weight_room` to a weight lets one comparison serve for it and for the moments. */
+KERNEL bool is_within(uint32_t limit, uint32_t weight_room, const batch *b, variant v)
 {
-    words largest = b->largest_weight;
+    words largest = b->largest_weight + weight_room;
     FOR_EACH_MOMENT (k, v.moment_count)
         largest = words_max_unsigned(largest, b->largest_moments[k]);
     return !words_any_above(largest, limit);
@@ -85,9 +86,9 @@ KERNEL uint64_t update_batches(const planned_tensor *tensor, variant v, bool cou
     const halfstep_moments stored_moments = stored->moments;
     coefficients c = *prepared;
     c.coupled = coupled;
-    const uint32_t for_weights = type_limit(weight_type_of(stored->weights));
-    const uint32_t for_moments = moment_limit(stored_moments);
-    const uint32_t limit = for_weights < for_moments ? for_weights : for_moments;
+    const uint32_t limit = moment_limit(stored_moments);
+    const uint32_t weight_limit = type_limit(weight_type_of(stored->weights));
+    const uint32_t weight_room = weight_limit < limit ? limit - weight_limit : 0;
     const size_t size = batch_vectors(v.moments) * LANE_COUNT;
     noise n = noise_at(&c.noise, at);
     for (; at + size <= end; at += size) {
@@ -95,7 +96,7 @@ KERNEL uint64_t update_batches(const planned_tensor *tensor, variant v, bool cou
         prefetch_batch(&view, v, size);
         batch b;
         step_batch(&b, &view, v, &c);
-        if (RARELY(!is_within(limit, &b, v)))
+        if (RARELY(!is_within(limit, weight_room, &b, v)))
             break;
         store_batch(&b, &view, v, stored_moments, &n, &c.noise, at);
     }

@@ -1,10 +1,23 @@
-/* Stores a whole block of one int8 moment, as encode_int8 would, but four vectors at a time. */
+/* Stores one block of an int8 moment, whose scale depends on all of its values. */
 #ifndef HALFSTEP_CPU_INT8_BLOCK_H
 #define HALFSTEP_CPU_INT8_BLOCK_H
 
 #include "cpu/views.h"
 
-/* One lane of `largest` holds the largest magnitude among `values`. */
+/* For a block or a tail, whose padding is zero. */
+static void store_int8_values(const planned_tensor *t, int index, const lanes *values,
+                              ramp dither_ramp, uint64_t begin, uint64_t end)
+{
+    words largest = words_all(0);
+    for (size_t i = 0; begin + i * LANE_COUNT < end; i++)
+        largest = words_max(largest, lanes_magnitude(values[i]));
+    for (uint64_t at = begin; at < end; at += LANE_COUNT)
+        store_int8(t, span_before(at, end), index, *values++, words_largest(largest),
+                   ramp_at(dither_ramp, at));
+}
+
+/* The same bits for a whole block, four vectors at a time. One lane of `largest` holds the largest
+ * magnitude among `values`. */
 KERNEL void store_int8_block(uint8_t *codes, float *scale, int index, const lanes *values,
                              words largest, ramp dither_ramp)
 {

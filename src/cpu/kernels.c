@@ -1,4 +1,5 @@
 /* One CPU target. The build compiles this file once for each, with TARGET and its LANES_* set. */
+#include "cpu/cast_loop.h"
 #include "cpu/scan_loop.h"
 #include "cpu/transfer_loops.h"
 #include "cpu/update_loop.h"

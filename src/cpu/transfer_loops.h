@@ -1,11 +1,8 @@
-/* Moving state and plain arrays to and from fp32, outside a step. */
+/* Moving state to and from fp32, outside a step. */
 #ifndef HALFSTEP_CPU_TRANSFER_LOOPS_H
 #define HALFSTEP_CPU_TRANSFER_LOOPS_H
 
-#include "cpu/target.h"
-#include "formats/moments.h"
-#include "formats/noise.h"
-#include "formats/weights.h"
+#include "cpu/int8_block.h"
 
 static void read_part(const planned_tensor *t, halfstep_part part, float *values)
 {
@@ -19,28 +16,18 @@ static void read_part(const planned_tensor *t, halfstep_part part, float *values
     }
 }
 
-KERNEL lanes storable_in_int8(const float *values, int index, span s)
-{
-    const lanes x = load_floats(values, HALFSTEP_FP32, s);
-    return flush_moment(HALFSTEP_MOMENTS_FP32, index,
-                        lanes_saturate(x, moment_limit(HALFSTEP_MOMENTS_INT8)));
-}
-
 static void write_int8_block(const planned_tensor *t, int index, const float *values,
                              uint64_t begin, uint64_t end)
 {
-    words largest = words_all(0);
-    for (uint64_t at = begin; at < end; at += LANE_COUNT)
-        largest = words_max(largest,
-                            lanes_magnitude(storable_in_int8(values, index, span_before(at, end))));
-    const uint32_t top = int8_top(index, words_largest(largest));
-    t->moment_scales[index][begin / HALFSTEP_INT8_BLOCK] = float_from_bits(top);
+    const ramp to_nearest = {0, NO_NOISE};
+    lanes storable[BLOCK_VECTORS];
     for (uint64_t at = begin; at < end; at += LANE_COUNT) {
-        const span s = span_before(at, end);
-        store_words(
-            t->moments[index], 1, s,
-            encode_int8(index, storable_in_int8(values, index, s), top, words_all(NO_NOISE)));
+        const lanes x = load_floats(values, HALFSTEP_FP32, span_before(at, end));
+        /* Flushing also clears a negative second moment, which int8 cannot hold. */
+        storable[(at - begin) / LANE_COUNT] = flush_moment(
+            HALFSTEP_MOMENTS_FP32, index, lanes_saturate(x, moment_limit(HALFSTEP_MOMENTS_INT8)));
     }
+    store_int8_values(t, index, storable, to_nearest, begin, end);
 }
 
 static void write_part(const planned_tensor *t, halfstep_part part, const float *values)
@@ -64,27 +51,6 @@ static void write_part(const planned_tensor *t, halfstep_part part, const float 
             store_moment(t->moments[part], v.moments, s, lanes_saturate(x, moment_limit(v.moments)),
                          words_all(NO_NOISE));
     }
-}
-
-KERNEL void cast_vector(void *to, halfstep_type to_type, const void *from, halfstep_type from_type,
-                        span s)
-{
-    lanes x = load_floats(from, from_type, s);
-    if (to_type == HALFSTEP_BF16) {
-        const lanes quiet_nan = lanes_from_bits(lanes_bits(x) | 0x00400000U);
-        x = lanes_select(lanes_exceed(x, INFINITY_BITS), quiet_nan, round_bf16(x));
-    }
-    store_floats(to, to_type, s, x);
-}
-
-static void cast_array(void *to, halfstep_type to_type, const void *from, halfstep_type from_type,
-                       uint64_t size)
-{
-    uint64_t at = 0;
-    for (; size - at >= LANE_COUNT; at += LANE_COUNT)
-        cast_vector(to, to_type, from, from_type, whole_span(at));
-    if (at < size)
-        cast_vector(to, to_type, from, from_type, span_before(at, size));
 }
 
 #endif

@@ -6,17 +6,6 @@
 #include "cpu/staging.h"
 #include "cpu/target.h"
 
-static void store_int8_values(const planned_tensor *t, const coefficients *c, const lanes *values,
-                              int index, uint64_t begin, uint64_t end)
-{
-    words largest = words_all(0);
-    for (size_t i = 0; begin + i * LANE_COUNT < end; i++)
-        largest = words_max(largest, lanes_magnitude(values[i]));
-    for (uint64_t at = begin; at < end; at += LANE_COUNT)
-        store_int8(t, span_before(at, end), index, *values++, words_largest(largest),
-                   ramp_at(c->noise.moments[index], at));
-}
-
 /* Up to a block of any variant, with each result held in the range of its `stored` format. This and
  * the functions below return how many elements saturated. */
 __attribute__((noinline)) static uint32_t update_carefully(const planned_tensor *t,
@@ -35,10 +24,10 @@ __attribute__((noinline)) static uint32_t update_carefully(const planned_tensor 
         const noise n = noise_at(&c->noise, at);
         store_element(t, v, c, s, e, &n);
         for (int k = 0; k < int8_moments; k++)
-            moments[k][(at - begin) / LANE_COUNT] = moment_of(e, k);
+            moments[k][(at - begin) / LANE_COUNT] = without_padding(moment_of(e, k), s);
     }
     for (int k = 0; k < int8_moments; k++)
-        store_int8_values(t, c, moments[k], k, begin, end);
+        store_int8_values(t, k, moments[k], c->noise.moments[k], begin, end);
     return saturated;
 }
 

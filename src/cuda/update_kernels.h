@@ -53,7 +53,7 @@ KERNEL void update_vector(const planned_tensor *t, variant v, const coefficients
 #pragma unroll
     for (int k = 0; k < HALFSTEP_MAX_MOMENTS; k++) {
         if (k < v.moment_count) {
-            const lanes x = moment_of(e, k);
+            const lanes x = without_padding(moment_of(e, k), s);
             const uint32_t top =
                 largest_among(words_largest(lanes_magnitude(x)), INT8_BLOCK_THREADS);
             if (s.count > 0)

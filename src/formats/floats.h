@@ -24,6 +24,13 @@ KERNEL span whole_span(uint64_t at)
     return s;
 }
 
+KERNEL lanes without_padding(lanes x, span s)
+{
+    if (s.count >= LANE_COUNT)
+        return x;
+    return lanes_zero_where(~words_less(words_indices(), words_all((uint32_t)s.count)), x);
+}
+
 KERNEL words load_words(const void *array, size_t width, span s)
 {
     return words_load((const char *)array + s.at * width, width, s.count);

@@ -87,10 +87,8 @@ KERNEL lanes load_int8_moment(const void *codes, const float *scales, int index,
 {
     const lanes x = decode_int8(index, (const uint8_t *)codes + s.at, s.count,
                                 float_bits(scales[s.at / HALFSTEP_INT8_BLOCK]));
-    if (s.count == LANE_COUNT)
-        return x;
     /* Code 0 stands for the top, so the padding of a tail has to be cleared. */
-    return lanes_zero_where(~words_less(words_indices(), words_all((uint32_t)s.count)), x);
+    return without_padding(x, s);
 }
 
 KERNEL lanes load_moment(const void *values, const float *scales, halfstep_moments format,

@@ -5,7 +5,7 @@
 #include "formats/formats.h"
 #include "rules/settings.h"
 
-/* Tensors are cut into chunks: one task for a thread, or one CUDA block. */
+/* Tensors are cut into chunks: the unit of a thread's work, and of the norm's partial sums. */
 #define CHUNK_SIZE 32768
 
 /* What selects a loop. */

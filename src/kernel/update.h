@@ -15,7 +15,7 @@
 /* What is the same for all of a tensor's elements in one step. */
 typedef struct coefficients {
     float multiplier;
-    float coupled_decay, kept_weight;
+    decay_factors decay;
     bool coupled;
     noise_source noise;
     rule_coefficients rule;
@@ -30,12 +30,9 @@ KERNEL void prepare_update(const planned_group *group, const planned_tensor *t, 
         s.lr = lr > 0 && lr <= FLT_MAX ? lr : 0;
     }
     const int64_t step = *t->steps + 1;
-    const bool decoupled = (s.options & HALFSTEP_DECOUPLED_DECAY) != 0;
-    const double shrink = (s.options & HALFSTEP_FIXED_DECAY) != 0 ? 1 : s.lr;
     c->multiplier = (s.options & HALFSTEP_MAXIMIZE) != 0 ? -multiplier : multiplier;
-    c->coupled_decay = decoupled ? 0 : coefficient(s.weight_decay);
-    c->coupled = c->coupled_decay != 0;
-    c->kept_weight = decoupled ? coefficient(1 - shrink * s.weight_decay) : 1;
+    c->decay = decay_of(&s);
+    c->coupled = c->decay.coupled != 0;
     c->noise = noise_for(seed, t->noise_id, t->first_index, step);
     prepare_rule(t->kind.rule, &s, step, &c->rule);
 }
@@ -94,8 +91,8 @@ KERNEL element rescue(element before, element after, lanes grad, words out_of_ra
 KERNEL element stepped(rule_id rule, const coefficients *c, element e, lanes grad)
 {
     if (c->coupled)
-        grad = grad + c->coupled_decay * e.weight;
-    e.weight = c->kept_weight * e.weight;
+        grad = grad + c->decay.coupled * e.weight;
+    e.weight = c->decay.kept * e.weight;
     return apply_rule(rule, &c->rule, e, grad);
 }
 

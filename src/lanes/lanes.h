@@ -6,7 +6,8 @@
  *     lanes_sqrt, lanes_round_f16                                correctly rounded
  *     lanes_is_zero, words_less, words_equal                     masks: all ones or zero
  *     words_min, words_max, words_less                           on words taken as signed
- *     words_select, words_any, words_largest, words_count
+ *     words_largest                                              of words below 2^31
+ *     words_select, words_any, words_count
  *     words_where_above, words_where_nonzero                     x, and zero elsewhere
  *     words_load, words_store, lanes_load_f16, lanes_store_f16   the first `count` lanes only
  *     words_load_high, words_store_high, words_load_signed       likewise, of narrow elements

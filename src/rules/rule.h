@@ -40,6 +40,20 @@ KERNEL float coefficient(double value)
     return value < -FLT_MAX ? -FLT_MAX : (float)value;
 }
 
+/* A rule is handed kept * weight, and grad + coupled * weight. */
+typedef struct decay_factors {
+    float kept, coupled;
+} decay_factors;
+
+KERNEL decay_factors decay_of(const rule_settings *s)
+{
+    const bool decoupled = (s->options & HALFSTEP_DECOUPLED_DECAY) != 0;
+    const double shrink = (s->options & HALFSTEP_FIXED_DECAY) != 0 ? 1 : s->lr;
+    const decay_factors decay = {decoupled ? coefficient(1 - shrink * s->weight_decay) : 1,
+                                 decoupled ? 0 : coefficient(s->weight_decay)};
+    return decay;
+}
+
 /* By repeated squaring, since pow differs between targets. */
 KERNEL double power(double base, int64_t exponent)
 {

@@ -13,7 +13,7 @@ KERNEL rule_traits undo_adam_traits(void)
 }
 
 typedef struct undo_adam_coefficients {
-    float kept_weight, coupled_decay;
+    decay_factors decay;
     float one_minus_beta1, over_beta1;
     float one_minus_beta2, half_over_beta2;
     adaptive_move move_back;
@@ -21,11 +21,8 @@ typedef struct undo_adam_coefficients {
 
 KERNEL undo_adam_coefficients undo_adam_prepare(const rule_settings *s, int64_t step)
 {
-    const bool decoupled = (s->options & HALFSTEP_DECOUPLED_DECAY) != 0;
-    const double shrink = (s->options & HALFSTEP_FIXED_DECAY) != 0 ? 1 : s->lr;
     undo_adam_coefficients c;
-    c.kept_weight = decoupled ? coefficient(1 - shrink * s->weight_decay) : 1;
-    c.coupled_decay = decoupled ? 0 : coefficient(s->weight_decay);
+    c.decay = decay_of(s);
     c.one_minus_beta1 = (float)(1 - s->beta1);
     c.one_minus_beta2 = (float)(1 - s->beta2);
     /* Before the first step the moments were exactly 0, and a beta of 0 has forgotten them. */
@@ -39,10 +36,10 @@ KERNEL undo_adam_coefficients undo_adam_prepare(const rule_settings *s, int64_t 
 /* As for every rule, the weight has just been decayed, or the gradient holds its coupled decay. */
 KERNEL element undo_adam_apply(const undo_adam_coefficients *c, element e, lanes grad)
 {
-    const lanes stepped_weight = e.weight / c->kept_weight;
+    const lanes stepped_weight = e.weight / c->decay.kept;
     e.weight = stepped_weight;
-    e.weight = move_adaptively(&c->move_back, e).weight / c->kept_weight;
-    grad = grad + c->coupled_decay * (e.weight - stepped_weight);
+    e.weight = move_adaptively(&c->move_back, e).weight / c->decay.kept;
+    grad = grad + c->decay.coupled * (e.weight - stepped_weight);
     e.mean = c->over_beta1 * (e.mean - c->one_minus_beta1 * grad);
     /* Rounding can leave this below 0, so take (x + |x|) / 2. */
     const lanes rest = e.variance - c->one_minus_beta2 * grad * grad;

@@ -334,6 +334,17 @@ TEST(test_idle_int8_moments_reach_zero_and_are_never_tiny)
     model_destroy(m);
 }
 
+TEST(test_the_padding_of_an_int8_tail_stays_out_of_its_scale)
+{
+    /* AdaBelief adds eps to every second moment, but a NaN gradient holds the real ones at 0. */
+    model *m = uniform_model(with_moments(HALFSTEP_MOMENTS_INT8), 3, 1, NAN);
+    m->groups[0].rule = "adabelief";
+    m->job.flags = HALFSTEP_NO_FINITE_CHECK;
+    apply_steps(m, 1);
+    assert_exactly(*m->tensors->moment_scales[HALFSTEP_SECOND_MOMENT], 0);
+    model_destroy(m);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -350,6 +361,7 @@ int main(void)
         cmocka_unit_test(test_an_int8_block_is_stored_apart_from_its_neighbours),
         cmocka_unit_test(test_every_int8_code_has_its_documented_value),
         cmocka_unit_test(test_idle_int8_moments_reach_zero_and_are_never_tiny),
+        cmocka_unit_test(test_the_padding_of_an_int8_tail_stays_out_of_its_scale),
     };
     return run_on_every_target(tests, COUNT_OF(tests));
 }
