@@ -83,7 +83,8 @@ def warn_of_misspelt_keys(group: Mapping[str, Any], known: list[str], index: int
 def check_own_model(model: Any, parameters: list[Tensor], method: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"opt.{method} got {kind_of(model)}. Pass the model.")
-    if parameters and not {*map(id, parameters)} & {*map(id, model.parameters())}:
+    in_model = {id(p) for p in model.parameters()}
+    if parameters and in_model and in_model.isdisjoint(map(id, parameters)):
         raise ValueError(
             f"opt.{method}: this model has none of the optimizer's parameters. Pass the one from "
             "which the optimizer was made."

@@ -79,6 +79,7 @@ FINE = [
     "hs.AdamW(torch.nn.ParameterList(model.parameters()))",
     "hs.AdamW([{'params': model[0].weight, 'name': 'a', 'lr_scale': 1, 'momentum': 0.9}])",
     "hs.AdamW(model.parameters(), max_grad_norm=0)",
+    "opt.export(torch.nn.Module())",
     "opt.backward(loss()); opt.step(); opt.zero_grad(); opt.step()",
 ]
 
