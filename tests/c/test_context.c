@@ -1,8 +1,11 @@
 /* Choosing a target, and the thread pool. */
+#include "../../src/cpu/pool.h"
 #include "support/harness.h"
 
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -55,6 +58,8 @@ TEST(test_the_option_then_the_environment_then_speed_choose_the_target)
     assert_chooses(fastest, fastest);
     setenv("HALFSTEP_TARGET", "sse9", 1);
     assert_not_created(halfstep_options_defaults(), HALFSTEP_UNAVAILABLE, "sse9");
+    setenv("HALFSTEP_TARGET", "", 1);
+    assert_chooses(NULL, fastest);
     unsetenv("HALFSTEP_TARGET");
     assert_chooses(NULL, fastest);
 }
@@ -175,6 +180,58 @@ TEST(test_separate_contexts_step_at_the_same_time)
     }
 }
 
+static bool blocks_interrupts(void)
+{
+    sigset_t blocked;
+    pthread_sigmask(SIG_SETMASK, NULL, &blocked);
+    return sigismember(&blocked, SIGINT);
+}
+
+typedef struct slow_work {
+    pthread_t caller;
+    atomic_bool begun, finished, worker_blocks;
+} slow_work;
+
+/* The caller leaves as soon as the worker has begun. */
+static void work_slowly(void *argument)
+{
+    slow_work *work = argument;
+    if (pthread_equal(pthread_self(), work->caller)) {
+        while (!work->begun)
+            sched_yield();
+        return;
+    }
+    work->worker_blocks = blocks_interrupts();
+    work->begun = true;
+    usleep(50000);
+    work->finished = true;
+}
+
+/* No step is slow enough to show this, so it reaches inside. */
+TEST(test_the_pool_waits_for_its_workers_masks_their_signals_and_restarts_after_a_fork)
+{
+    pool *workers;
+    char message[HALFSTEP_MESSAGE_SIZE];
+    slow_work work = {.caller = pthread_self()};
+    assert_ok(halfstep_pool_create(2, &workers, message));
+    halfstep_pool_run(workers, work_slowly, &work);
+    assert_true(work.finished && work.worker_blocks);
+    assert_false(blocks_interrupts());
+#ifndef NO_THREADS_AFTER_FORK
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(30);
+        work.begun = work.finished = false;
+        halfstep_pool_run(workers, work_slowly, &work);
+        _exit(!work.finished);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+#endif
+    halfstep_pool_destroy(workers);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -185,6 +242,8 @@ int main(void)
         cmocka_unit_test(test_the_pool_has_one_thread_for_each_cpu_of_the_affinity),
         cmocka_unit_test(test_a_context_works_and_can_be_destroyed_on_both_sides_of_a_fork),
         cmocka_unit_test(test_separate_contexts_step_at_the_same_time),
+        cmocka_unit_test(
+            test_the_pool_waits_for_its_workers_masks_their_signals_and_restarts_after_a_fork),
     };
     return run_on_default_target(tests, COUNT_OF(tests));
 }

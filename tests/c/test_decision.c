@@ -228,6 +228,62 @@ TEST(test_an_fp16_loss_trains_after_one_skip)
     model_destroy(m);
 }
 
+TEST(test_the_limits_of_the_scale_hold_for_any_deferred_factor)
+{
+    const struct {
+        float scale, factor;
+        bool overflows;
+        double next;
+    } cases[] = {
+        {0x1p-14F, 0, true, 0x1p-14}, /* an unusable factor leaves the floor as it is */
+        {8, INFINITY, true, 4},
+        {0x1p127F, 0x1p120F, false, 0x1.fffffep127}, /* the ceiling is a float */
+        {1, 0x1p20F, true, 1}, /* a limit that has moved past the scale does not push it */
+        {1, 0x1p-30F, false, 1},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        model *m = uniform_model(PLAIN_FP32, 1, 1, cases[i].overflows ? INFINITY : 0);
+        model_add_scaler(m, halfstep_dynamic_scaler(1));
+        model_add_float(m, &m->job.device_grad_factor, cases[i].factor);
+        m->job.scaler->scale = cases[i].scale;
+        m->job.scaler->growth_interval = 1;
+        try_step(m);
+        assert_exactly(m->job.scaler->scale, cases[i].next);
+        model_destroy(m);
+    }
+}
+
+TEST(test_a_fixed_scale_that_overflows_is_at_its_floor)
+{
+    model *m = uniform_model(PLAIN_FP32, 1, 1, INFINITY);
+    model_add_scaler(m, halfstep_fixed_scaler(8));
+    try_step(m);
+    assert_true(m->report->at_floor);
+    model_destroy(m);
+}
+
+TEST(test_totals_whose_sum_alone_is_not_finite_skip_the_step)
+{
+    model *m = uniform_model(PLAIN_FP32, 1, 1, 1);
+    *m->totals = (halfstep_totals){.sum_of_squares = NAN, .largest = 1};
+    assert_ok(halfstep_decide(context, &m->job, m->totals, m->report));
+    assert_int_equal(m->report->outcome, HALFSTEP_SKIPPED_NONFINITE);
+    model_destroy(m);
+}
+
+TEST(test_every_nan_in_a_report_has_the_same_bits)
+{
+    model *m = uniform_model(PLAIN_FP32, 1, 1, 1);
+    model_add_float(m, &m->job.loss_scale, -NAN);
+    store_bits(gradient_of(m->tensors), HALFSTEP_FP32, 0, 0xFFC12345U);
+    try_step(m);
+    const uint64_t quiet = UINT64_C(0x7FF8) << 48;
+    assert_memory_equal(&m->report->loss_scale, &quiet, sizeof quiet);
+    assert_memory_equal(&m->report->grad_norm, &quiet, sizeof quiet);
+    assert_int_equal(load_bits(&m->job.tensor_reports->largest_grad, HALFSTEP_FP32, 0), 0x7FC00000);
+    model_destroy(m);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -242,6 +298,10 @@ int main(void)
         cmocka_unit_test(test_the_limit_on_consecutive_skips_can_be_set),
         cmocka_unit_test(test_a_large_sample_size_trains_whether_folded_in_or_deferred),
         cmocka_unit_test(test_an_fp16_loss_trains_after_one_skip),
+        cmocka_unit_test(test_the_limits_of_the_scale_hold_for_any_deferred_factor),
+        cmocka_unit_test(test_a_fixed_scale_that_overflows_is_at_its_floor),
+        cmocka_unit_test(test_totals_whose_sum_alone_is_not_finite_skip_the_step),
+        cmocka_unit_test(test_every_nan_in_a_report_has_the_same_bits),
     };
     return run_on_default_target(tests, COUNT_OF(tests));
 }

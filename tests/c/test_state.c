@@ -169,6 +169,46 @@ TEST(test_an_lr_of_minus_zero_gives_the_bits_of_zero)
     model_destroy(models[1]);
 }
 
+TEST(test_writing_the_largest_float_saturates_an_int8_moment)
+{
+    format f = PLAIN_FP32;
+    f.moments = HALFSTEP_MOMENTS_INT8;
+    model *m = uniform_model(f, 1, 1, 1);
+    assert_ok(
+        halfstep_write(context, m->tensors, HALFSTEP_SECOND_MOMENT, &(float){0x1.fffffep127F}));
+    assert_exactly(read_mean(m->tensors, HALFSTEP_SECOND_MOMENT), 0x1.ep127);
+    model_destroy(m);
+}
+
+TEST(test_an_infinite_weight_such_as_a_masks_stays_infinite)
+{
+    model *m = uniform_model(MASTERED_FP16, 4, -INFINITY, 1);
+    apply_steps(m, 1);
+    assert_exactly(read_mean(m->tensors, HALFSTEP_WEIGHT), -INFINITY);
+    model_destroy(m);
+}
+
+TEST(test_an_infinite_amsgrad_maximum_is_brought_into_range_and_reported)
+{
+    model *m = model_create(1);
+    model_add_group(m, "adam")->options = HALFSTEP_AMSGRAD;
+    fill_value(model_add_tensor(m, PLAIN_FP32, 1)->moments[2], HALFSTEP_FP32, 1, INFINITY);
+    apply_steps(m, 1);
+    assert_int_equal(m->report->saturated, 1);
+    assert_true(model_is_sound(m));
+    model_destroy(m);
+}
+
+TEST(test_a_coefficient_beyond_fp32_times_zero_is_zero)
+{
+    model *m = uniform_model(PLAIN_FP32, 4, 0, 0);
+    m->groups->lr = m->groups->weight_decay = 3e38;
+    apply_steps(m, 1);
+    assert_int_equal(m->report->saturated, 0);
+    assert_exactly(read_mean(m->tensors, HALFSTEP_WEIGHT), 0);
+    model_destroy(m);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -180,6 +220,10 @@ int main(void)
         cmocka_unit_test(test_writing_a_bad_value_is_refused_before_anything_is_stored),
         cmocka_unit_test(test_reading_and_writing_need_only_that_parts_buffers),
         cmocka_unit_test(test_an_lr_of_minus_zero_gives_the_bits_of_zero),
+        cmocka_unit_test(test_writing_the_largest_float_saturates_an_int8_moment),
+        cmocka_unit_test(test_an_infinite_weight_such_as_a_masks_stays_infinite),
+        cmocka_unit_test(test_an_infinite_amsgrad_maximum_is_brought_into_range_and_reported),
+        cmocka_unit_test(test_a_coefficient_beyond_fp32_times_zero_is_zero),
     };
     return run_on_every_target(tests, COUNT_OF(tests));
 }

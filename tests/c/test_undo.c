@@ -142,6 +142,33 @@ TEST(test_amsgrad_cannot_be_undone)
     model_destroy(r.m);
 }
 
+TEST(test_undoing_with_the_wrong_gradient_poisons_nothing)
+{
+    const double wrong[] = {3, 1e30};
+    for (size_t i = 0; i < 2 * COUNT_OF(wrong); i++) {
+        const bool forgetful = i >= COUNT_OF(wrong);
+        model *m = uniform_model(PLAIN_FP32, 128, 1, 1);
+        if (forgetful)
+            m->groups->beta1 = m->groups->beta2 = 0;
+        apply_steps(m, 2);
+        m->groups->rule = "undo_adam";
+        m->job.flags = HALFSTEP_NO_FINITE_CHECK;
+        store_bits(gradient_of(m->tensors), HALFSTEP_FP32, 17, encode(HALFSTEP_FP32, wrong[i % 2]));
+        store_bits(gradient_of(m->tensors), HALFSTEP_FP32, 127, encode(HALFSTEP_FP32, 0.5));
+        apply_steps(m, 1);
+        assert_true(model_is_sound(m));
+        if (forgetful) {
+            assert_exactly(read_element(m->tensors, HALFSTEP_FIRST_MOMENT, 127), 0);
+            assert_exactly(read_element(m->tensors, HALFSTEP_SECOND_MOMENT, 127), 0);
+        } else if (i == 0) {
+            assert_exactly(read_element(m->tensors, HALFSTEP_SECOND_MOMENT, 17), 0);
+        } else {
+            assert_int_equal(m->report->saturated, 1);
+        }
+        model_destroy(m);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -151,6 +178,7 @@ int main(void)
         cmocka_unit_test(test_undoing_a_spike_leaves_no_negative_second_moment),
         cmocka_unit_test(test_a_beta_of_zero_still_gives_the_weight_back),
         cmocka_unit_test(test_amsgrad_cannot_be_undone),
+        cmocka_unit_test(test_undoing_with_the_wrong_gradient_poisons_nothing),
     };
     return run_on_every_target(tests, COUNT_OF(tests));
 }

@@ -110,8 +110,8 @@ TEST(test_bad_tensors_are_named)
     REFUSES_TENSOR(moment_format = (halfstep_moments)3, "moment");
     REFUSES_TENSOR(size = (UINT64_C(1) << 48) + 1, "size is 281474976710657");
     REFUSES_TENSOR(size = UINT64_C(1) << 48, "takes the job past");
-    REFUSES_TENSOR(grad = (const void *)(UINTPTR_MAX - 7),
-                   "end of memory"); /* NOLINT(*-int-to-ptr) */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    REFUSES_TENSOR(grad = (const void *)(UINTPTR_MAX - 7), "end of memory");
     REFUSES_TENSOR(flags = 2, "flag");
     REFUSES_TENSOR(grad = (const char *)m->tensors[2].grad + 1, "align");
     REFUSES(m->tensors[1].weight = NULL, "group 1", "tensor 0");

@@ -105,6 +105,19 @@ TEST(test_a_collapse_latches_on_the_device)
     model_destroy(m);
 }
 
+TEST(test_an_unusable_lr_on_the_device_is_taken_as_zero)
+{
+    const float unusable[] = {-1, INFINITY, NAN};
+    for (size_t i = 0; i < COUNT_OF(unusable); i++) {
+        model *expected = random_model(1, 9, 1), *actual = random_model(1, 9, 1);
+        model_add_float(expected, &expected->groups->device_lr, 0);
+        model_add_float(actual, &actual->groups->device_lr, unusable[i]);
+        const twins t = twins_of(expected, actual, NULL);
+        step_both(&t);
+        assert_twins_match(t);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -115,6 +128,7 @@ int main(void)
         cmocka_unit_test(test_nan_and_infinite_weights_keep_the_cpus_bits),
         cmocka_unit_test(test_a_step_in_parts_with_a_held_scaler_matches_the_cpu),
         cmocka_unit_test(test_a_collapse_latches_on_the_device),
+        cmocka_unit_test(test_an_unusable_lr_on_the_device_is_taken_as_zero),
     };
     return run_on_emulated_device(tests, COUNT_OF(tests));
 }
