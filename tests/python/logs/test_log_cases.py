@@ -228,7 +228,7 @@ def test_unusual_names_can_be_given():
 @pytest.mark.parametrize(
     ("log", "message"),
     [
-        ("", "no training record"),
+        ("", "it is empty"),
         ("step,loss\n", "no training record"),
         ("step,val_loss,lr\n1,2.0,0.1\n", "no training record"),
         ("The loss of 3 ships was reported.\nloss_scale: 128\n", "no training record"),
@@ -238,7 +238,7 @@ def test_unusual_names_can_be_given():
             "no training record",
         ),
         ('{\n  "train_loss": 0.5,\n  "train_runtime": 3\n}\n', "no training record"),
-        (bytes(range(256)) * 99, "no training record"),
+        (bytes(range(256)) * 99, "it is binary"),
         ('step,loss\n1,"1,234"\n', "line 2 has '1,234', where the comma may mark thousands"),
         ("step,loss\n1,0,5\n2,0,4\n", "line 2 has 3 cells"),
         ("step,loss,loss\n1,2,3\n", "two columns are named 'loss'"),
