@@ -40,7 +40,7 @@ def _put_back(tensor: torch.Tensor, saved: torch.Tensor) -> None:
     # Writing only what differs spares expanded buffers, and keeps a pending backward pass valid.
     target = local(tensor)
     if target.shape != saved.shape:
-        target.resize_(saved.shape)
+        tensor.data = target.resize_(saved.shape)  # `target` is only an alias
     elif target.layout == torch.strided and torch.equal(_bits(target), _bits(saved.to(target))):
         return
     target.copy_(saved)
