@@ -1,0 +1,141 @@
+"""The drop-ins for other libraries, `hs.adapt` and the command refuse what they cannot serve."""
+
+import gc
+import gzip
+import math
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from optim_support import BF16, FP16, parameter, saved
+
+import halfstep.torch as hs
+from halfstep.cli import main
+from halfstep.compat.deepspeed import DeepSpeedCPUAdam
+from halfstep.compat.fairseq import FP16Optimizer
+
+
+def test_a_subgroup_that_has_lost_a_moment_is_not_loaded():
+    p = parameter([1.0])
+    opt, p.grad = DeepSpeedCPUAdam([p]), torch.ones(1)
+    opt.step_subgroup(3)
+    before, damaged = saved(opt), saved(opt)
+    (key,) = damaged.keys() - {"state", "param_groups"}
+    del damaged[key][3]["exp_avg_sq"]
+    with pytest.raises(ValueError, match=r'subgroup 3.*"exp_avg_sq"'):
+        opt.load_state_dict(damaged)
+    torch.testing.assert_close(opt.state_dict()[key], before[key], rtol=0, atol=0)
+
+
+def test_a_subgroups_step_leaves_the_parameters_own_state():
+    p = parameter([1.0])
+    opt, p.grad = DeepSpeedCPUAdam([p]), torch.ones(1)
+    opt.step()
+    before = saved(opt)["state"]
+    opt.step_subgroup(3)
+    torch.testing.assert_close(opt.state_dict()["state"], before, rtol=0, atol=0)
+
+
+def fairseq_sgd(p, **flags):
+    config = SimpleNamespace(optimizer="sgd", bf16=p.dtype == BF16, **flags)
+    return FP16Optimizer.build_optimizer(config, [p])
+
+
+def test_fairseq_needs_a_learning_rate():
+    with pytest.raises(ValueError, match="--lr"):
+        fairseq_sgd(parameter([1.0], BF16))
+
+
+def test_fairseq_refuses_an_infinite_factor_and_steps_without_it():
+    p = parameter([1.0], BF16)
+    opt = fairseq_sgd(p, lr=[0.25])
+    opt.backward(p.sum())
+    with pytest.raises(ValueError, match="multiply_grads"):
+        opt.multiply_grads(math.inf)
+    opt.step()
+    assert p.item() == 0.75
+
+
+def test_fairseqs_clip_holds_for_one_step():
+    p = parameter([0.0], FP16)
+    opt = fairseq_sgd(p, lr=[1.0])
+    for max_norm in (0.25, 0):
+        opt.zero_grad()
+        opt.backward(p.float().sum())
+        opt.clip_grad_norm(max_norm)
+        opt.step()
+    assert p.item() == -1.25
+
+
+def test_fairseqs_floor_does_not_shorten_the_limit_on_skips():
+    p = parameter([0.0], FP16)
+    opt = fairseq_sgd(p, lr=[1.0], fp16_init_scale=1, min_loss_scale=1)
+    limit = opt.optimizer.max_consecutive_skips
+    opt.backward(p.float().sum() * math.inf)
+    with pytest.raises(hs.TrainingCollapsed, match="Minimum loss scale"):
+        opt.clip_grad_norm(0)
+    assert opt.optimizer.max_consecutive_skips == limit
+
+
+@pytest.fixture
+def accelerator():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, GradientState
+
+    yield Accelerator(cpu=True)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+@pytest.mark.parametrize("kind", ["DEEPSPEED", "FSDP"])
+def test_an_accelerator_that_scales_by_itself_is_not_adapted(accelerator, kind, monkeypatch):
+    accelerate, backward = sys.modules["accelerate"], accelerator.backward
+    monkeypatch.setattr(
+        accelerate.Accelerator, "distributed_type", accelerate.DistributedType(kind)
+    )
+    monkeypatch.setattr(accelerate.Accelerator, "is_fsdp2", False)
+    with pytest.raises(ValueError, match=kind):
+        hs.adapt(accelerator)
+    assert accelerator.backward == backward
+
+
+def test_a_prepared_optimizer_forwards_only_public_names(accelerator):
+    hs.adapt(accelerator)
+    prepared = accelerator.prepare(hs.SGD([parameter([1.0])], max_grad_norm=2.0))
+    assert prepared.max_grad_norm == 2
+    assert not hasattr(prepared, "_ledger")
+    assert not hasattr(object.__new__(type(prepared)), "report")  # as while it is unpickled
+
+
+def test_an_accelerators_clip_holds_for_one_step(accelerator):
+    hs.adapt(accelerator)
+    p = parameter([0.0], BF16)
+    opt = accelerator.prepare(hs.SGD([p], lr=1.0))
+    for max_norm in (0.25, None):
+        opt.zero_grad()
+        accelerator.backward(p.sum())
+        if max_norm:
+            accelerator.clip_grad_norm_([p], max_norm)
+        opt.step()
+    assert p.item() == -1.25
+
+
+def test_the_log_doctor_tells_of_a_cut_archive_and_leaves_the_collector_on(tmp_path, capsys):
+    log = tmp_path / "train.csv.gz"
+    log.write_bytes(gzip.compress(b"step,loss\n1,3.0\n2,2.0\n3,1.5\n")[:-6])
+    assert main(["doctor", str(log)]) == 0
+    assert "cut off" in capsys.readouterr().out
+    assert gc.isenabled()
+
+
+def test_the_benchmark_names_a_bad_count(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--parameters", "1e6"])
+    assert "whole number" in capsys.readouterr().err
+
+
+def test_the_benchmark_names_a_missing_package(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    assert main(["bench", "--peers", "--parameters", "64"]) == 2
+    assert "pip install deepspeed" in capsys.readouterr().err
