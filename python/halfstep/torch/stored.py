@@ -57,6 +57,8 @@ def read_count(
 
 def check_format(owner: str, values: Mapping[str, Any]) -> None:
     version = read_count(owner, values, "format")
+    if version == 0:
+        raise unusable(owner, values, "format", "1 or more")
     if version > FORMAT:
         raise ValueError(
             f"{owner} has format {version}, and this halfstep reads up to {FORMAT}. "

@@ -130,8 +130,9 @@ def test_scaler(saver, loader, examples):
             assert scaler.state_dict() == before
             return
         # A value that does not fit its field must not load as another.
-        for key, value in damage[0].items():
-            assert key not in before or scaler.state_dict()[key] == pytest.approx(value, rel=1e-7)
+        given_values = {key: float(damage[0][key]) for key in damage[0].keys() & before.keys()}
+        found = {key: scaler.state_dict()[key] for key in given_values}
+        assert found == pytest.approx(given_values, rel=1e-7, nan_ok=True)
         opt = trained(hs.AdamW, 0, scaler=scaler if loader is hs.LossScaler else None)
         for factor in (1, torch.inf if overflow else 1, 1):
             opt.zero_grad()

@@ -113,7 +113,9 @@ def test_deleting_a_parameters_state_resets_it_with_a_warning(dtype):
 
 
 @pytest.mark.parametrize("kind", [hs.LossScaler, hs.GradScaler])
-@pytest.mark.parametrize("change", [{"growth_interval": 2**64 + 1}, {"pending": 2**32}])
+@pytest.mark.parametrize(
+    "change", [{"growth_interval": 2**64 + 1}, {"pending": 2**32}, {"format": 0}]
+)
 def test_scaler_setting_that_does_not_fit_is_refused(kind, change):
     with pytest.raises(ValueError, match=next(iter(change))):
         kind().load_state_dict(kind().state_dict() | change)
@@ -145,6 +147,22 @@ def test_loading_converts_between_formats(source, target):
     master = {"split": {"master_remainder"}, "fp32": {"master"}, "stochastic": set()}[target[0]]
     keys = {key for key in other.state[twin[0].weight] if not key.endswith("_scales")}
     assert keys == {"step", f"exp_avg{suffix}", f"exp_avg_sq{suffix}"} | master
+
+
+@pytest.mark.parametrize("moments", MOMENTS)
+@pytest.mark.parametrize("value", [-0.0, 1e-45, torch.finfo(FP32).max])
+def test_extreme_moment_converts_and_stays_finite(moments, value):
+    (model, opt), (twin, other) = build(FP32), build(FP32, moments=moments)
+    train(model, opt, range(2))
+    state = saved(opt)
+    for name in ("exp_avg", "exp_avg_sq"):
+        state["state"][0][name][0, 0] = value
+    other.load_state_dict(state)
+    for name, loaded in other.export(twin)[1]["state"][0].items():
+        wanted = state["state"][0][name]
+        torch.testing.assert_close(loaded, wanted, rtol=1 / 8, atol=wanted.abs().max() * 2**-15)
+    train(twin, other, [2])
+    assert all(t.isfinite().all() for t in [twin[0].weight, *other.state[twin[0].weight].values()])
 
 
 def test_master_on_a_tie_converts_to_split_without_moving_the_weight():
