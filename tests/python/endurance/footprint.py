@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-import mmap
+import re
 import sys
 from pathlib import Path
 
@@ -14,8 +14,9 @@ ALLOWANCE = {"resident bytes": 2**20, "objects": 100, "blocks": 1000}
 def footprint():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or else a leak could hide in freed memory
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    sizes = (pages * mmap.PAGESIZE, len(gc.get_objects()), sys.getallocatedblocks())
+    # Without mapped files, whose eviction would hide a leak too.
+    kib = re.findall(r"(?:RssAnon|VmSwap):\s*(\d+)", Path("/proc/self/status").read_text())
+    sizes = (1024 * sum(map(int, kib)), len(gc.get_objects()), sys.getallocatedblocks())
     return dict(zip(ALLOWANCE, sizes, strict=True))
 
 
