@@ -158,6 +158,7 @@ def test_extreme_moment_converts_and_stays_finite(moments, value):
     for name in ("exp_avg", "exp_avg_sq"):
         state["state"][0][name][0, 0] = value
     other.load_state_dict(state)
+    other.load_state_dict(saved(other))
     for name, loaded in other.export(twin)[1]["state"][0].items():
         wanted = state["state"][0][name]
         torch.testing.assert_close(loaded, wanted, rtol=1 / 8, atol=wanted.abs().max() * 2**-15)
@@ -259,6 +260,7 @@ DAMAGE = [
     ('"amsgrad" is tensor', lambda s: s["param_groups"][0].update(amsgrad=torch.ones(2))),
     ("key '0'", lambda s: s.update(state={str(key): entry for key, entry in s["state"].items()})),
     ("impossible", lambda s: s["state"][0]["exp_avg_sq_int8_scales"].fill_(-0.0)),
+    ("impossible", lambda s: s["state"][0]["exp_avg_int8_scales"].fill_(3.2e38)),
     ("max_exp_avg_sq.*NaN", lambda s: s["state"][3].update(max_exp_avg_sq=torch.zeros(4) / 0)),
     ("dense tensor", lambda s: s["state"][3].update(exp_avg=torch.ones(4).to_sparse())),
     ("floats", lambda s: s["state"][3].update(exp_avg_sq=torch.full((4,), -1))),

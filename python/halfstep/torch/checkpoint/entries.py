@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from halfstep.torch.optimizer import Optimizer
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_LARGEST_SCALE = 1.875 * 2.0**127  # the last int8 level below infinity
 
 
 def _tensors(saved: Mapping[str, Any], names: tuple[str, ...], owner: str) -> State:
@@ -63,9 +64,11 @@ def _check_moment(state: State, name: str, signed: bool, owner: str) -> None:
     if t is None or t.dtype not in _FLOATS:
         raise unusable(owner, state, key, "a tensor of floats")
     extremes = torch.stack(torch.aminmax(t)).float() if t.numel() else torch.zeros(2)
-    # A scale is read by its bits, so even -0 would decode as NaN.
-    negative = t.signbit().any() if moments == "int8" else not signed and extremes[0] < 0
-    if negative or not extremes.isfinite().all():
+    if moments == "int8":  # a scale is read by its bits, so even -0 would decode as NaN
+        impossible = t.signbit().any() or extremes[1] > _LARGEST_SCALE
+    else:
+        impossible = not signed and extremes[0] < 0
+    if impossible or not extremes.isfinite().all():
         raise ValueError(
             f'{owner}\'s "{key}" holds NaN, infinite or impossible values. '
             "Resume from an earlier checkpoint."
