@@ -50,6 +50,15 @@ if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
   add_executable(fuzz_api)
   target_link_libraries(fuzz_api PRIVATE fuzz_objects)
   target_link_options(fuzz_api PRIVATE -fsanitize=fuzzer)
+  # Fully instrumented, the kernels take clang many minutes. Every call is repeated on the portable
+  # ones, so only those keep AddressSanitizer; the asan suite has both sanitizers on all of them.
+  foreach(target portable avx2 avx512 neon)
+    if(TARGET halfstep_${target})
+      target_compile_definitions(halfstep_${target} PRIVATE NO_UNROLLING)
+      target_compile_options(halfstep_${target} PRIVATE -g0 -fno-sanitize=all)
+    endif()
+  endforeach()
+  target_compile_options(halfstep_portable PRIVATE -fsanitize=address)
 endif()
 
 if(HALFSTEP_TEST_SIMDE)

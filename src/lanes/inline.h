@@ -14,7 +14,9 @@
 #endif
 
 /* For a loop whose count is a constant once it has been inlined. */
-#ifdef __clang__
+#if defined(NO_UNROLLING)
+#define UNROLLED
+#elif defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 8")
