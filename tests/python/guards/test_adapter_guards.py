@@ -3,6 +3,7 @@
 import gc
 import gzip
 import math
+import runpy
 import sys
 from types import SimpleNamespace
 
@@ -127,6 +128,14 @@ def test_the_log_doctor_tells_of_a_cut_archive_and_leaves_the_collector_on(tmp_p
     assert main(["doctor", str(log)]) == 0
     assert "cut off" in capsys.readouterr().out
     assert gc.isenabled()
+
+
+def test_a_broken_pytorch_is_not_reported_as_a_missing_one(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("import its_own_dependency")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torch")
+    with pytest.raises(ModuleNotFoundError, match="its_own_dependency"):
+        runpy.run_path(hs.__file__)
 
 
 def test_the_benchmark_names_a_bad_count(capsys):

@@ -36,6 +36,7 @@ def test_a_bad_option_is_named(options, error):
 BAD_CALLS = {
     "sample_size": (ValueError, lambda m, opt: opt.backward(m[0].bias.sum(), math.inf)),
     "multiply_grads": (ValueError, lambda m, opt: opt.multiply_grads(math.inf)),
+    "group 1": (TypeError, lambda m, opt: opt.add_param_group(m[0].bias)),
     "dtype": (TypeError, lambda m, opt: opt.cast_(m, torch.float64)),
     "max_norm": (ValueError, lambda m, opt: hs.clip_grad_norm_(m.parameters(), -1.0)),
     "must be a dict": (ValueError, lambda m, opt: opt.scaler.load_state_dict([1024.0])),
@@ -162,6 +163,7 @@ def test_int8_scales_may_be_strided():
 
 
 BAD_CHECKPOINTS = {
+    "betas": lambda d: d["param_groups"][0].update(betas=("0.9", "0.999")),
     "step": lambda d: d["state"][0].update(step=1.5),
     "param_names": lambda d: d["param_groups"][0].update(param_names=3),
     "master": lambda d: d["state"][0].update(master=d["state"][0]["master"].half()),
