@@ -20,7 +20,7 @@ __attribute__((noinline)) static uint32_t update_carefully(const planned_tensor 
     for (uint64_t at = begin; at < end; at += LANE_COUNT) {
         const span s = span_before(at, end);
         const element e = stepped_in_range(*stored, c, load_element(t, v, s),
-                                           load_floats(t->grad, v.grads, s), &saturated);
+                                           load_floats(t->grad, v.grads, s), s, &saturated);
         const noise n = noise_at(&c->noise, at);
         store_element(t, v, c, s, e, &n);
         for (int k = 0; k < int8_moments; k++)

@@ -43,7 +43,7 @@ KERNEL void update_vector(const planned_tensor *t, variant v, const coefficients
     element e = {0, 0, 0, 0, false, false};
     const noise n = noise_at(&c->noise, s.at);
     if (s.count > 0) {
-        e = stepped_in_range(v, c, load_element(t, v, s), load_floats(t->grad, v.grads, s),
+        e = stepped_in_range(v, c, load_element(t, v, s), load_floats(t->grad, v.grads, s), s,
                              saturated);
         store_element(t, v, c, s, e, &n);
     }

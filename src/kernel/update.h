@@ -106,14 +106,14 @@ KERNEL element flushed(element e, halfstep_moments format)
 
 /* The elements' new values, each of which its format can hold. Writes only *saturated. */
 KERNEL element stepped_in_range(variant v, const coefficients *c, element before, lanes stored_grad,
-                                uint32_t *saturated)
+                                span s, uint32_t *saturated)
 {
     const lanes grad = c->multiplier * stored_grad;
     element e = stepped(v.rule, c, before, grad);
     const words out_of_range = lanes_exceed(e.weight, type_limit(weight_type_of(v.weights))) |
                                words_less(words_all(moment_limit(v.moments)), largest_moment(e, v));
     if (RARELY(words_any(out_of_range))) {
-        *saturated += words_count(out_of_range);
+        *saturated += words_count(lanes_bits(without_padding(lanes_from_bits(out_of_range), s)));
         e = rescue(before, e, grad, out_of_range, v);
     }
     return flushed(e, v.moments);

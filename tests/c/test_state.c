@@ -209,6 +209,18 @@ TEST(test_a_coefficient_beyond_fp32_times_zero_is_zero)
     model_destroy(m);
 }
 
+TEST(test_the_padding_of_a_tail_is_not_counted_as_saturated)
+{
+    format f = PLAIN_FP32;
+    f.moments = HALFSTEP_MOMENTS_BF16;
+    model *m = model_create(1);
+    model_add_group(m, "adabelief")->eps = 3.4e38; /* alone too large for a bf16 moment */
+    model_add_tensor(m, f, 1);
+    apply_steps(m, 1);
+    assert_int_equal(m->report->saturated, 1);
+    model_destroy(m);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -224,6 +236,7 @@ int main(void)
         cmocka_unit_test(test_an_infinite_weight_such_as_a_masks_stays_infinite),
         cmocka_unit_test(test_an_infinite_amsgrad_maximum_is_brought_into_range_and_reported),
         cmocka_unit_test(test_a_coefficient_beyond_fp32_times_zero_is_zero),
+        cmocka_unit_test(test_the_padding_of_a_tail_is_not_counted_as_saturated),
     };
     return run_on_every_target(tests, COUNT_OF(tests));
 }
