@@ -149,7 +149,7 @@ typedef struct halfstep_tensor {
     /* On the device. */
     void *weight;
     const void *grad; /* never written; NULL leaves the tensor and its step count alone */
-    void *master;
+    void *master;     /* NULL for an fp32 weight */
     void *moments[HALFSTEP_MAX_MOMENTS];        /* first, second, and amsgrad's largest second */
     float *moment_scales[HALFSTEP_MAX_MOMENTS]; /* int8 moments only */
     int64_t *steps;                             /* updates applied to this tensor so far */

@@ -109,8 +109,8 @@ static void make_model(bench *b, shapes which)
                                               (UINT64_C(1) << b->size_log2) / LARGE_TENSORS);
     else
         b->allocated = which == GPT2 ? model_of_gpt2() : model_of_equal_tensors(1000, 768);
-    b->tensors =
-        (model){b->allocated.tensors, b->allocated.count / times, b->allocated.parameters / times};
+    b->tensors = (model){b->allocated.tensors, b->allocated.count / times,
+                         b->allocated.parameters / times, b->allocated.masters};
     b->limit = fastest_stream_loop(&b->tensors, b->workers);
     printf("\n%s: %llu parameters in %zu tensors, %d threads, median of %d\n", shapes_names[which],
            (unsigned long long)b->tensors.parameters, b->tensors.count,
@@ -173,7 +173,7 @@ static void run_row(const bench *b, row r)
 
 static void run_shapes(bench *b, shapes which)
 {
-    b->allocated = (model){NULL, 0, 0};
+    b->allocated = (model){0};
     row r = {which, 0, 0, 0};
     for (r.target = 0; r.target < b->target_count; r.target++)
         for (r.rule = 0; r.rule < COUNT(rules); r.rule++)

@@ -52,7 +52,7 @@ static void add_tensor(model *m, uint64_t size)
     halfstep_tensor t = {.size = size, .noise_id = m->count};
     t.weight = allocate_floats(size);
     t.grad = allocate_floats(size);
-    t.master = allocate(size, sizeof(float));
+    m->masters[m->count] = allocate(size, sizeof(float));
     for (int k = 0; k < HALFSTEP_MAX_MOMENTS; k++) {
         t.moments[k] = k < 2 ? allocate_floats(size) : allocate(size, sizeof(float));
         t.moment_scales[k] = allocate_floats(blocks_in(size));
@@ -62,9 +62,15 @@ static void add_tensor(model *m, uint64_t size)
     m->parameters += size;
 }
 
+static model model_with_room(size_t count)
+{
+    return (model){.tensors = allocate(count, sizeof(halfstep_tensor)),
+                   .masters = allocate(count, sizeof(void *))};
+}
+
 model model_of_equal_tensors(size_t count, uint64_t size)
 {
-    model m = {allocate(count, sizeof *m.tensors), 0, 0};
+    model m = model_with_room(count);
     while (m.count < count)
         add_tensor(&m, size);
     return m;
@@ -78,7 +84,7 @@ model model_of_gpt2(void)
                               d, d, 4 * d * d, 4 * d, 4 * d * d, d};
     const size_t layers = 12, outer_count = sizeof outer / sizeof *outer;
     const size_t per_layer = sizeof layer / sizeof *layer;
-    model m = {allocate(outer_count + layers * per_layer, sizeof *m.tensors), 0, 0};
+    model m = model_with_room(outer_count + layers * per_layer);
     for (size_t i = 0; i < outer_count; i++)
         add_tensor(&m, outer[i]);
     for (size_t i = 0; i < layers * per_layer; i++)
@@ -91,13 +97,14 @@ void model_free(model *m)
     for (halfstep_tensor *t = m->tensors; t < m->tensors + m->count; t++) {
         free(t->weight);
         free((void *)t->grad);
-        free(t->master);
+        free(m->masters[t - m->tensors]);
         for (int k = 0; k < HALFSTEP_MAX_MOMENTS; k++) {
             free(t->moments[k]);
             free(t->moment_scales[k]);
         }
         free(t->steps);
     }
+    free(m->masters);
     free(m->tensors);
 }
 
@@ -135,7 +142,8 @@ void model_reset(const model *m, halfstep_context *context, const format *f, int
         t->moment_format = f->moments;
         repeat(t->weight, weights, t->size, width_of(f->weights));
         repeat((void *)t->grad, grads, t->size, width_of(f->grads));
-        memset(t->master, 0, t->size * master_width(f));
+        void *master = memset(m->masters[t - m->tensors], 0, t->size * master_width(f));
+        t->master = master_width(f) != 0 ? master : NULL;
         for (int k = 0; k < moment_count; k++) {
             memset(t->moments[k], 0, t->size * moment_width(f));
             memset(t->moment_scales[k], 0, blocks_in(t->size) * sizeof(float));

@@ -18,6 +18,7 @@ typedef struct model {
     halfstep_tensor *tensors;
     size_t count;
     uint64_t parameters;
+    void **masters; /* kept apart, since an fp32 tensor must not have one */
 } model;
 
 /* These end the program if memory runs out. */

@@ -42,7 +42,7 @@ static void *element(buffer *values, size_t index, bool narrow)
 static void describe_job(run *r)
 {
     const recipe *how = r->how;
-    const bool narrow = how->type != HALFSTEP_FP32;
+    const bool narrow = how->type != HALFSTEP_FP32, split = how->master == HALFSTEP_MASTER_SPLIT;
     for (size_t i = 0; i < TENSOR_COUNT; i++) {
         const size_t start = model_tensors[i].start;
         r->tensors[i] = (halfstep_tensor){
@@ -53,7 +53,7 @@ static void describe_job(run *r)
             .master_format = how->master,
             .weight = element(&r->weights, start, narrow),
             .grad = element(&r->grads, start, narrow),
-            .master = element(&r->masters, start, how->master == HALFSTEP_MASTER_SPLIT),
+            .master = narrow ? element(&r->masters, start, split) : NULL,
             .moments = {element(&r->means, start, how->naive),
                         element(&r->variances, start, how->naive)},
             .steps = &r->tensor_steps[i],

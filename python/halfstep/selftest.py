@@ -49,7 +49,8 @@ def digest(rule: str, target: str) -> str:
         t = tensors[i]
         t.size, t.weight_type, t.grad_type, t.noise_id = _SIZE, kind, kind, i
         t.master_format, t.moment_format = _structs.MASTER_FORMATS[master], moments
-        t.weight, t.master, *state = map(_address, buffers[:6])
+        t.weight, spare, *state = map(_address, buffers[:6])
+        t.master = None if kind == _structs.FP32 else spare
         t.moments[:2], t.moment_scales[:2] = state[:2], state[2:]
         t.grad, t.steps = _address(grads[kind]), _address(buffers[6])
 

@@ -47,6 +47,12 @@ static halfstep_status choose_weight_format(const tensor_check *c, weight_format
     const bool fp16 = c->tensor->weight_type == HALFSTEP_FP16;
     if (!is_type(c->tensor->weight_type))
         return refuse_type(c, "weight_type", c->tensor->weight_type);
+    /* A forgotten type is zero, and stepping 16-bit buffers as floats would overrun them. */
+    if (c->tensor->weight_type == HALFSTEP_FP32 && c->tensor->master)
+        return halfstep_refuse_tensor(
+            c->message, c->where,
+            "it has a master, but weight_type is HALFSTEP_FP32 (0), which takes none. For a 16-bit "
+            "weight set weight_type and grad_type; otherwise leave master NULL.");
     if (c->tensor->weight_type == HALFSTEP_FP32)
         *format = WEIGHT_FP32;
     else if (master == HALFSTEP_MASTER_FP32)

@@ -104,6 +104,7 @@ TEST(test_bad_tensors_are_named)
     REFUSES_TENSOR(steps[0] = -1, "step");
     REFUSES_TENSOR(steps[0] = INT64_MAX, "step");
     REFUSES_TENSOR(weight_type = HALFSTEP_FP16, "bf16");
+    REFUSES_TENSOR(weight_type = HALFSTEP_FP32, "set weight_type and grad_type");
     REFUSES_TENSOR(weight_type = (halfstep_type)3, "type");
     REFUSES_TENSOR(grad_type = (halfstep_type)-1, "type");
     REFUSES_TENSOR(master_format = (halfstep_master)3, "master");
