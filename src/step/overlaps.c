@@ -85,8 +85,10 @@ static halfstep_status refuse_overlap(halfstep_context *context, size_t a, size_
     halfstep_label_tensor(other, &elsewhere);
     return halfstep_refuse_tensor(context->message, &where,
                                   "%s overlaps memory that is written for %s. Give each its own "
-                                  "memory, or list shared elements once.",
-                                  what, a == b ? "the same tensor" : other);
+                                  "memory, %s.",
+                                  what, a == b ? "the same tensor" : other,
+                                  a == b ? "and its size in elements, not bytes"
+                                         : "or list shared elements once");
 }
 
 halfstep_status halfstep_check_written(halfstep_context *context, const plan *work)

@@ -35,6 +35,9 @@ const char *halfstep_scaler_problem(const halfstep_scaler *s)
 {
     if (!s)
         return "the scaler is NULL.";
+    if (s->growth_interval == 0 && s->hysteresis == 0)
+        return "the scaler's settings are zero. Start from halfstep_dynamic_scaler(65536), or from "
+               "halfstep_fixed_scaler.";
     if (!(s->scale >= FLT_MIN && s->scale <= FLT_MAX))
         return "the scaler's scale must be a finite number above 0, such as 65536.";
     if (!(s->growth_factor >= 1 && s->growth_factor <= FLT_MAX))

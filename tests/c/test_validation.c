@@ -125,6 +125,7 @@ TEST(test_overlap_with_a_written_buffer_is_refused)
     REFUSES_TENSOR(weight = m->tensors[1].weight, "overlap");
     REFUSES_TENSOR(weight = (uint16_t *)m->tensors[1].weight + 39, "overlap");
     REFUSES_TENSOR(master = m->tensors[2].weight, "overlap");
+    REFUSES_TENSOR(master = m->tensors[2].weight, "in elements, not bytes");
     REFUSES_TENSOR(moments[1] = m->tensors[2].moments[0], "overlap");
     REFUSES_TENSOR(moment_scales[1] = m->tensors[0].moments[1], "overlap");
     REFUSES_TENSOR(grad = m->tensors[0].weight, "overlap");
@@ -168,6 +169,7 @@ TEST(test_a_bad_scaler_is_named)
     REFUSES_JOB(scaler->scale = 0, "scale");
     REFUSES_JOB(scaler->scale = INFINITY, "scale");
     REFUSES_JOB(scaler->scale = NAN, "scale");
+    REFUSES_JOB(scaler[0] = (halfstep_scaler){.scale = 1024}, "halfstep_dynamic_scaler");
     REFUSES_JOB(scaler->growth_factor = 0.5, "growth_factor");
     REFUSES_JOB(scaler->backoff_factor = 2, "backoff_factor");
     REFUSES_JOB(scaler->backoff_factor = 0, "backoff_factor");
