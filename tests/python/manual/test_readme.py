@@ -117,13 +117,7 @@ def test_the_c_manuals_snippets_continue_the_minimal_example(user):
     program = (Path(__file__).parent / "c_api_frame.h").read_text() + "".join(functions)
     end_of_training = "\n    if (status == HALFSTEP_OK)\n        printf("
     start, end = MINIMAL.split(end_of_training)
-    program += (
-        start
-        + "BEGIN\n#define backward(f) backward(context, f)\n"
-        + statements
-        + end_of_training
-        + end
-    )
+    program += start + "BEGIN\n" + statements + end_of_training + end
     output = user.types(
         "export PKG_CONFIG_PATH=~/.local/lib/pkgconfig LD_LIBRARY_PATH=~/.local/lib\n"
         "cc -Wall -Werror -fopenmp -xc - $(pkg-config --cflags --libs halfstep) -o manual\n"
@@ -131,3 +125,10 @@ def test_the_c_manuals_snippets_continue_the_minimal_example(user):
         program,
     )
     assert CONVERGED in output
+
+
+def test_the_c_manuals_cmake_lines_are_those_of_the_install_test():
+    (snippet,) = snippets("docs/c-api.md", "cmake")
+    project = (ROOT / "tests/install/CMakeLists.txt").read_text()
+    for line in snippet.replace("trainer", "cmake_shared").splitlines():
+        assert line.split(" #")[0] in project
