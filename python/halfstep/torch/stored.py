@@ -11,6 +11,7 @@ from torch import Tensor
 
 # Of everything that is stored. docs/checkpoints.md says when it changes.
 FORMAT = 1
+OTHER_RULE = "Is it of another optimizer? Use the class that saved it, or load only the model."
 
 # Far enough below 2^53 that a double goes on counting exactly.
 LARGEST_COUNT = 2**50

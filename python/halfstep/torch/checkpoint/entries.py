@@ -26,7 +26,7 @@ from halfstep.torch.state import (
     stored_moments,
     wanted_moments,
 )
-from halfstep.torch.stored import has_values, read_count, shown, unusable
+from halfstep.torch.stored import OTHER_RULE, has_values, read_count, shown, unusable
 from halfstep.torch.tensors import CPU, arranged, local
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _tensors(saved: Mapping[str, Any], names: tuple[str, ...], owner: str) -> St
 def _check_moment(state: State, name: str, signed: bool, owner: str) -> None:
     moments = stored_moments(state, name)
     if moments is None:
-        raise ValueError(f'{owner} lacks "{name}". Is it of another optimizer?')
+        raise ValueError(f'{owner} lacks "{name}". {OTHER_RULE}')
     # Every int8 code is valid, so there the scales are judged.
     key = scales_key(name) if moments == "int8" else moment_key(name, moments)
     t = state.get(key)

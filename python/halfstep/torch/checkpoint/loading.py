@@ -12,7 +12,7 @@ from halfstep.torch.checkpoint.entries import loaded_state
 from halfstep.torch.checkpoint.run import RUN_KEY, Tally, parse_run
 from halfstep.torch.groups import check_settings
 from halfstep.torch.state import State
-from halfstep.torch.stored import as_number, shown, unusable
+from halfstep.torch.stored import OTHER_RULE, as_number, shown, unusable
 
 if TYPE_CHECKING:
     from halfstep.torch.optimizer import Optimizer
@@ -33,7 +33,8 @@ def _parts(opt: "Optimizer", state_dict: Any) -> tuple[Sequence[Group], Mapping[
     if not _is_list_of(groups, Mapping) or not isinstance(states, Mapping):
         raise ValueError(
             'this is not an optimizer\'s state dict, which has a dict "state" and a list of dicts '
-            '"param_groups".'
+            '"param_groups". Pass what opt.state_dict() returned, not a path, the model\'s state '
+            "or a whole checkpoint."
         )
     if len(groups) != len(opt.param_groups):
         raise ValueError(
@@ -52,9 +53,12 @@ def _check_keys(opt: "Optimizer", saved: Group, index: int) -> None:
             f"{owner} has {len(saved['params'])} parameters, and the optimizer {count}. "
             "Build the groups as the saved run did."
         )
+    # Adam's state holds all that Lion's does, but its lr is several times too high.
+    if "eps" in saved and "eps" not in opt.param_groups[index]:
+        raise ValueError(f'{owner} has "eps", which {type(opt).__name__} lacks. {OTHER_RULE}')
     for key, default in opt.defaults.items():
         if key in _NEEDED and key not in saved:
-            raise ValueError(f'{owner} lacks "{key}". Is it of another optimizer?')
+            raise ValueError(f'{owner} lacks "{key}". {OTHER_RULE}')
         if key in _NOT_LOADED or saved.get(key) is None:
             continue
         if key == "betas":
