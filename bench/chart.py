@@ -1,9 +1,10 @@
-"""Runs `halfstep bench --peers`, and draws its times as the README's chart.
+"""Runs `halfstep bench --peers` several times, and draws each job's middle run for the README.
 
 Needs matplotlib, deepspeed and adabelief-pytorch.
 """
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,10 +13,24 @@ from matplotlib.figure import Figure
 import halfstep
 from halfstep.bench.measure import Timing, compare
 
+ROUNDS = 11
 OURS, THEIRS = "#1f6feb", "#afb8c1"
 
 
-def draw(timings: list[Timing], rounds: int) -> Figure:
+def middle_run(runs: Sequence[Timing]) -> Timing:
+    """By the speed-up over the job's first peer. Prints it, with the range over all runs."""
+    ordered = sorted(runs, key=lambda run: next(iter(run.peers.values())) / run.ours)
+    middle = ordered[(len(ordered) - 1) // 2]
+    for name, seconds in middle.peers.items():
+        ratios = [run.peers[name] / run.ours for run in runs]
+        print(
+            f"{middle.case.name:24}{middle.ours * 1e3:7.1f} ms{seconds / middle.ours:7.2f}x"
+            f"  ({min(ratios):.2f} to {max(ratios):.2f})  {name}"
+        )
+    return middle
+
+
+def draw(timings: list[Timing], runs: int) -> Figure:
     """Each job's bars are relative to its slowest contender, since the jobs differ in size."""
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
@@ -38,7 +53,7 @@ def draw(timings: list[Timing], rounds: int) -> Figure:
     figure.suptitle(
         "Time of an optimizer step; shorter is better\n"
         f"{halfstep.target()}, {torch.get_num_threads()} threads, "
-        f"PyTorch {torch.__version__.split('+')[0]}, median of {rounds} rounds",
+        f"PyTorch {torch.__version__.split('+')[0]}, the middle of {runs} runs",
         size=10,
     )
     return figure
@@ -47,10 +62,12 @@ def draw(timings: list[Timing], rounds: int) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", type=Path, help="to write, such as docs/speed.png")
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
-    timings = compare(2**26, None, arguments.rounds, "", packages=True)
-    draw(timings, arguments.rounds).savefig(arguments.picture, dpi=110)
+    runs = [compare(2**26, None, ROUNDS, "", packages=True) for _ in range(arguments.runs)]
+    print()
+    timings = [middle_run(of_one_job) for of_one_job in zip(*runs, strict=True)]
+    draw(timings, arguments.runs).savefig(arguments.picture, dpi=110)
 
 
 if __name__ == "__main__":
