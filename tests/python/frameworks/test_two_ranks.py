@@ -65,7 +65,7 @@ def test_two_ranks_train_fp16_weights_as_one_process_does(tmp_path):
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run(
         [sys.executable, *launch, *loopback, __file__, tmp_path],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parents[1])},
         check=True,
         timeout=300,
     )
