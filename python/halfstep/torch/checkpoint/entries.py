@@ -1,13 +1,13 @@
 """One parameter's saved state: checking it, and copying it into the optimizer's own formats."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from halfstep.torch.callers import warn_caller
 from halfstep.torch.checkpoint.shards import from_shards
 from halfstep.torch.engine import has_kernels
 from halfstep.torch.roster import label_of
@@ -88,11 +88,10 @@ def _master(state: State, weight: Tensor, setting: str, f: Formats) -> State:
         return {}
     if stored_master(state, weight) is None:
         # It names no parameter, so that Python shows it once.
-        warnings.warn(
+        warn_caller(
             f"the checkpoint's masters cannot serve {weight.dtype} weights, which go on from their "
             "own values. To keep the masters' precision, load into a model of the saved type, and "
-            f"then call opt.cast_(model, {weight.dtype}).",
-            stacklevel=5,
+            f"then call opt.cast_(model, {weight.dtype})."
         )
         return {}
     return {key: arranged(state[key], weight, dtype, f.device)}

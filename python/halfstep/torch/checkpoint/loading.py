@@ -1,13 +1,13 @@
 """Loading a state dict, ours or the original optimizer's. All is checked before any is changed."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from halfstep.torch.callers import warn_caller
 from halfstep.torch.checkpoint.entries import loaded_state
 from halfstep.torch.checkpoint.run import RUN_KEY, Tally, parse_run
 from halfstep.torch.groups import check_settings
@@ -104,10 +104,9 @@ def _check_tally(saved: Tally, found: Tally, index: int) -> None:
             "Load it as it was saved."
         )
     if lost:
-        warnings.warn(
+        warn_caller(
             f"group {index}: the checkpoint has lost the state of {lost} parameters, which start "
-            "afresh.",
-            stacklevel=4,
+            "afresh."
         )
 
 
