@@ -23,9 +23,8 @@ static void write_int8_block(const planned_tensor *t, int index, const float *va
     lanes storable[BLOCK_VECTORS];
     for (uint64_t at = begin; at < end; at += LANE_COUNT) {
         const lanes x = load_floats(values, HALFSTEP_FP32, span_before(at, end));
-        /* Flushing also clears a negative second moment, which int8 cannot hold. */
-        storable[(at - begin) / LANE_COUNT] = flush_moment(
-            HALFSTEP_MOMENTS_FP32, index, lanes_saturate(x, moment_limit(HALFSTEP_MOMENTS_INT8)));
+        storable[(at - begin) / LANE_COUNT] =
+            lanes_saturate(x, moment_limit(HALFSTEP_MOMENTS_INT8));
     }
     store_int8_values(t, index, storable, to_nearest, begin, end);
 }

@@ -180,6 +180,24 @@ TEST(test_writing_the_largest_float_saturates_an_int8_moment)
     model_destroy(m);
 }
 
+TEST(test_minus_zero_and_subnormals_are_written_to_int8_as_zero_is)
+{
+    format f = PLAIN_FP32;
+    f.moments = HALFSTEP_MOMENTS_INT8;
+    const float tops[] = {0, 0x1p-126F, 0x1p-100F, 1, FLT_MAX};
+    for (size_t i = 0; i < 2 * COUNT_OF(tops); i++) {
+        const halfstep_part part = i % 2 ? HALFSTEP_SECOND_MOMENT : HALFSTEP_FIRST_MOMENT;
+        const float values[] = {tops[i / 2], 0, -0.0F, 0x1p-149F, 0x1p-127F};
+        model *m = uniform_model(f, COUNT_OF(values), 1, 1);
+        assert_ok(halfstep_write(context, m->tensors, part, values));
+        const double zero = read_element(m->tensors, part, 1);
+        assert_true(zero >= 0 && zero <= fmax(tops[i / 2] * 0x1p-30, 0x1p-126));
+        for (size_t at = 2; at < COUNT_OF(values); at++)
+            assert_exactly(read_element(m->tensors, part, at), zero);
+        model_destroy(m);
+    }
+}
+
 TEST(test_an_infinite_weight_such_as_a_masks_stays_infinite)
 {
     model *m = uniform_model(MASTERED_FP16, 4, -INFINITY, 1);
@@ -233,6 +251,7 @@ int main(void)
         cmocka_unit_test(test_reading_and_writing_need_only_that_parts_buffers),
         cmocka_unit_test(test_an_lr_of_minus_zero_gives_the_bits_of_zero),
         cmocka_unit_test(test_writing_the_largest_float_saturates_an_int8_moment),
+        cmocka_unit_test(test_minus_zero_and_subnormals_are_written_to_int8_as_zero_is),
         cmocka_unit_test(test_an_infinite_weight_such_as_a_masks_stays_infinite),
         cmocka_unit_test(test_an_infinite_amsgrad_maximum_is_brought_into_range_and_reported),
         cmocka_unit_test(test_a_coefficient_beyond_fp32_times_zero_is_zero),

@@ -120,6 +120,18 @@ TEST(test_undoing_a_spike_leaves_no_negative_second_moment)
     model_destroy(r.m);
 }
 
+TEST(test_a_second_moment_undone_to_far_below_zero_is_zero_and_not_an_overflow)
+{
+    model *m = uniform_model(PLAIN_FP32, 4, 1, 1);
+    m->groups->beta2 = 1e-30;
+    apply_steps(m, 2);
+    m->job.grad_factor = 1e6;
+    undo(m);
+    assert_int_equal(m->report->saturated, 0);
+    assert_exactly(read_mean(m->tensors, HALFSTEP_SECOND_MOMENT), 0);
+    model_destroy(m);
+}
+
 TEST(test_a_beta_of_zero_still_gives_the_weight_back)
 {
     run r = start_run(PLAIN_FP32, 0, 0);
@@ -176,6 +188,7 @@ int main(void)
         cmocka_unit_test(test_an_undone_step_leaves_no_trace_in_any_exact_master),
         cmocka_unit_test(test_undoing_the_first_step_leaves_moments_of_exactly_zero),
         cmocka_unit_test(test_undoing_a_spike_leaves_no_negative_second_moment),
+        cmocka_unit_test(test_a_second_moment_undone_to_far_below_zero_is_zero_and_not_an_overflow),
         cmocka_unit_test(test_a_beta_of_zero_still_gives_the_weight_back),
         cmocka_unit_test(test_amsgrad_cannot_be_undone),
         cmocka_unit_test(test_undoing_with_the_wrong_gradient_poisons_nothing),
