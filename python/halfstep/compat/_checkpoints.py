@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from halfstep.torch.stored import read_count
+
 
 def is_state_dict(state_dict: Any) -> bool:
     """Whether it can be translated. The optimizer's own loader says what is wrong if not."""
@@ -27,8 +29,8 @@ def with_integer_step(state: Mapping[str, Any]) -> dict[str, Any]:
 def with_steps_in_states(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """apex counts steps for each group, and PyTorch for each parameter."""
     states = dict(state_dict["state"])
-    for group in state_dict["param_groups"]:
-        for key in group["params"]:
-            if states.get(key) and group.get("step") is not None:
-                states[key] = {"step": group["step"], **states[key]}
+    for index, group in enumerate(state_dict["param_groups"]):
+        if group.get("step") is not None:
+            step = read_count(f"group {index}: the checkpoint", group, "step")
+            states |= {k: {"step": step, **states[k]} for k in group["params"] if states.get(k)}
     return {**state_dict, "state": states}

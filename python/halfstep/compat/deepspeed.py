@@ -10,9 +10,11 @@ from torch import Tensor
 from halfstep.compat._adam import SwitchableAdam
 from halfstep.compat._checkpoints import is_state_dict, with_integer_step
 from halfstep.torch.checkpoint import RUN_KEY
+from halfstep.torch.checkpoint.entries import checked_state, copied
 from halfstep.torch.groups import Settings
 from halfstep.torch.optimizer import Options, Params
 from halfstep.torch.state import State, moment_key
+from halfstep.torch.stored import unusable
 from halfstep.torch.tensors import CPU
 
 if TYPE_CHECKING:
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 __all__ = ["DeepSpeedCPUAdam"]
 
 _SUBGROUPS_KEY = "subgroups"
+
+
+def _is_numbered(states: Any) -> bool:
+    return isinstance(states, Mapping) and all(isinstance(key, int) for key in states)
 
 
 class DeepSpeedCPUAdam(SwitchableAdam):
@@ -212,8 +218,10 @@ class DeepSpeedCPUAdam(SwitchableAdam):
         ids = [key for group in state_dict["param_groups"] for key in group["params"]]
         states, subgroups = state_dict["state"], state_dict.get(_SUBGROUPS_KEY, {})
         foreign = not any(RUN_KEY in group for group in state_dict["param_groups"])
-        if foreign and not states.keys() <= set(ids):
+        if foreign and _is_numbered(states) and not states.keys() <= set(ids):
             states, subgroups = {}, states
+        if not _is_numbered(subgroups):
+            raise unusable("the checkpoint", state_dict, _SUBGROUPS_KEY, "a dict by number")
         subgroups = {key: self._loaded_subgroup(key, state) for key, state in subgroups.items()}
         with self._counts_as_tensors(), self._narrow_moments():
             super().load_state_dict({**state_dict, "state": states})
@@ -221,9 +229,7 @@ class DeepSpeedCPUAdam(SwitchableAdam):
         owners = zip(ids, self._parameters(), strict=True)
         self._perhaps_subgroups = {key: p for key, p in owners if foreign and key in states}
 
-    def _loaded_subgroup(self, key: int, saved: Mapping[str, Any]) -> State:
+    def _loaded_subgroup(self, key: int, saved: Any) -> State:
         """Its shape and format are settled by its next step, which brings the parameter."""
-        for name in ("step", *self._moment_names[:2]):
-            if not any(found.startswith(name) for found in saved):
-                raise ValueError(f'subgroup {key}: the checkpoint lacks "{name}".')
-        return {k: v.clone() if isinstance(v, Tensor) else v for k, v in saved.items()}
+        state = checked_state(self, saved, self._moment_names[:2], f"subgroup {key}", None)
+        return {name: copied(value) for name, value in state.items()}

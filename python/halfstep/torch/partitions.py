@@ -51,22 +51,20 @@ def enclosing_zero(process_group: Any) -> tuple[Any, Any]:
 
 def ride_in_state_dict(opt: "Optimizer", zero: Any) -> None:
     """ZeroRedundancyOptimizer saves its own groups, and loads behind its optimizer's back."""
-    loading: list[checkpoint.Run] = []
+    load_unchecked = zero.load_state_dict
 
     def save(_: Any, state_dict: dict[str, Any]) -> None:
         state_dict["param_groups"][0][checkpoint.RUN_KEY] = checkpoint.save_run(opt)
 
-    def parse(_: Any, state_dict: dict[str, Any]) -> None:
-        text = state_dict["param_groups"][0].get(checkpoint.RUN_KEY)
-        loading[:] = [checkpoint.parse_run(text)] if text else []
-
-    def restore(_: Any) -> None:
-        while loading:
-            loading.pop().restore(opt)
+    def load(state_dict: dict[str, Any]) -> None:
+        # Every rank checks every part, so that all refuse together.
+        run = checkpoint.check_whole(opt, zero.param_groups, state_dict)
+        load_unchecked(state_dict)
+        if run is not None:
+            run.restore(opt)
 
     zero.register_state_dict_post_hook(save)
-    zero.register_load_state_dict_pre_hook(parse)
-    zero.register_load_state_dict_post_hook(restore)
+    zero.load_state_dict = load  # its hooks for loading run after it has replaced the state
 
 
 def _instances(module: str, name: str) -> list[Any]:

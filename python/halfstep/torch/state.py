@@ -162,6 +162,14 @@ def read_moment(state: Mapping[str, Any], name: str, index: int) -> Tensor:
     return values
 
 
+def check_moment_layout(old: Mapping[str, Any], name: str, weight: Tensor, label: str) -> None:
+    stored = stored_moments(old, name)
+    if stored is not None:
+        check_shape(old[moment_key(name, stored)], weight, label, moment_key(name, stored))
+    if stored == "int8":
+        _check_int8(old, name, weight, label)
+
+
 def _check_int8(old: Mapping[str, Any], name: str, weight: Tensor, label: str) -> None:
     scales, blocks = old.get(scales_key(name)), block_count(weight.numel())
     if old[moment_key(name, "int8")].dtype != torch.int8:
@@ -176,11 +184,7 @@ def _conformed_moment(weight: Tensor, old: Mapping[str, Any], index: int, f: For
     scales = torch.zeros(
         block_count(weight.numel()) if int8 else 0, dtype=torch.float32, device=CPU
     )
-    if stored is not None:
-        check_shape(old[moment_key(name, stored)], weight, f.label, moment_key(name, stored))
-    if stored == "int8":
-        _check_int8(old, name, weight, f.label)
-
+    check_moment_layout(old, name, weight, f.label)
     if stored is None:
         values = empty_as(weight, dtype, f.device).zero_()
     elif stored == f.moments and not int8:

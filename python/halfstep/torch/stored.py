@@ -2,6 +2,7 @@
 
 import reprlib
 import sys
+import textwrap
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -19,7 +20,7 @@ LARGEST_COUNT = 2**50
 
 def shown(value: Any) -> str:
     """Short, and on one line."""
-    return " ".join(reprlib.repr(value).split())
+    return textwrap.shorten(reprlib.repr(value), 120, placeholder=" ...")
 
 
 def has_values(t: Any) -> bool:

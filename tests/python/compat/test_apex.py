@@ -243,3 +243,13 @@ def test_what_apex_refuses_is_refused():
 def test_float64_is_refused_with_apex_s_error():
     with pytest.raises(RuntimeError, match="float64"):
         FusedAdam(parameters(torch.float64))
+
+
+def test_a_damaged_step_count_is_refused_even_in_a_group_without_state():
+    params = parameters()
+    opt = FusedAdam(params)
+    saved = FusedAdam(params, lr=0.5).state_dict()
+    saved["param_groups"][0]["step"] = "many"
+    with pytest.raises(ValueError, match=r'group 0.*"step"'):
+        opt.load_state_dict(saved)
+    assert opt.param_groups[0]["lr"] == 1e-3

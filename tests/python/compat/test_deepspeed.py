@@ -182,6 +182,26 @@ def test_subgroups_keep_their_own_state_across_a_checkpoint(count, layout):
         assert_near(found, expected)
 
 
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        ({"exp_avg": torch.full((3, 5), math.nan)}, "subgroup 0.*NaN"),
+        ({"exp_avg_sq": torch.ones(3)}, "subgroup 0.*shape"),
+        ({"master": torch.ones(3)}, "subgroup 0.*shape"),
+        ({"step": -1}, "subgroup 0.*whole number"),
+    ],
+)
+def test_a_damaged_subgroup_is_refused_as_it_loads(damage, problem):
+    params = parameters()[:1]
+    opt, fresh = DeepSpeedCPUAdam(params), DeepSpeedCPUAdam(params)
+    step_subgroups(opt, params, [0])
+    saved = opt.state_dict()
+    saved["subgroups"][0] |= damage
+    with pytest.raises(ValueError, match=problem):
+        fresh.load_state_dict(saved)
+    assert not fresh.state
+
+
 def test_a_rollback_needs_a_step_to_take_back():
     (p,) = parameters(shapes=[(9,)])
     opt = DeepSpeedCPUAdam([p])

@@ -1,5 +1,6 @@
 import argparse
 import copy
+import json
 import math
 from types import SimpleNamespace
 
@@ -260,6 +261,20 @@ def test_a_bad_checkpoint_changes_nothing(saved, problem):
     with pytest.raises(ValueError, match=problem):
         opt.load_state_dict(saved)
     assert (opt.get_lr(), opt.scaler.loss_scale, len(opt.optimizer.state)) == (1e-2, 128, 0)
+
+
+@pytest.mark.parametrize("counts", [3, [0], [-1, 0], [0, None]])
+def test_damaged_counts_for_the_tolerance_change_nothing(counts):
+    params = parameters(torch.float16)
+    opt, fresh = build(params), build(params)
+    fairseq_update(opt, linear_loss(params, 0)[1])
+    saved = opt.state_dict()
+    group = saved["param_groups"][0]
+    extras = {"fairseq_tolerance": counts}
+    group["halfstep"] = json.dumps(json.loads(group["halfstep"]) | {"extras": extras})
+    with pytest.raises(ValueError, match="fairseq_tolerance"):
+        fresh.load_state_dict(saved)
+    assert not fresh.optimizer.state
 
 
 def test_the_older_flat_namespace_is_read_too():

@@ -56,11 +56,13 @@ def test_a_second_recovery_needs_the_first_closed_and_starts_at_the_full_lr():
     assert hs.Recovery(opt).lr_factor == 1
 
 
-def test_damaged_recovery_state_is_reported_and_does_not_leave_the_lr_cut(caplog):
+@pytest.mark.parametrize("levels", [3, {"norms": -1}, {"loss": math.nan}, {"log_norm": 1e300}])
+def test_damaged_recovery_state_is_reported_and_does_not_leave_the_lr_cut(levels, caplog):
     model, opt, recovery = rolled_back()
     state_dict = saved(opt)
     group = state_dict["param_groups"][0]
-    group["halfstep"] = json.dumps(json.loads(group["halfstep"]) | {"extras": {"recovery": 3}})
+    extras = {"recovery": {"levels": levels}}
+    group["halfstep"] = json.dumps(json.loads(group["halfstep"]) | {"extras": extras})
     opt.load_state_dict(state_dict)
     assert "damaged" in caplog.text
     train(model, opt, [0])

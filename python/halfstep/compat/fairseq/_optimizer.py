@@ -27,7 +27,6 @@ else:
     except ImportError:
         FairseqOptimizer = object
 
-_TOLERANCE_KEY = "fairseq_tolerance"
 _VERY_LOW_SCALE = 1e-4  # fairseq's default floor
 
 
@@ -251,7 +250,8 @@ class FP16Optimizer(FairseqOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """That of --fp16-no-flatten-grads, with the masters and the scaler's counters added."""
         if self.scaler is not None:
-            self.optimizer._extras[_TOLERANCE_KEY] = [self.scaler._attempts, self.scaler._overflows]
+            counts = [self.scaler._attempts, self.scaler._overflows]
+            self.optimizer._extras[_checkpoint.TOLERANCE_KEY] = counts
         state_dict = self.optimizer.state_dict()
         state_dict["state"] = {k: with_integer_step(s) for k, s in state_dict["state"].items()}
         return state_dict | ({} if self.scaler is None else {"loss_scale": self.scaler.loss_scale})
@@ -260,18 +260,16 @@ class FP16Optimizer(FairseqOptimizer):
         self, state_dict: dict[str, Any], optimizer_overrides: Mapping[str, Any] | None = None
     ) -> None:
         """Loads ours or fairseq's, flat or not."""
-        scale = None
-        if is_state_dict(state_dict):
-            scale = state_dict.get("loss_scale")
-            state_dict = _checkpoint.by_parameter(state_dict, self.fp16_params)
-            for group in state_dict["param_groups"]:
-                group.update(optimizer_overrides or {})
-        if scale is not None and not 2.0**-126 <= float(scale) < 2.0**128:
-            raise ValueError(f'the checkpoint\'s "loss_scale" is {scale}. Use --reset-optimizer.')
+        if not is_state_dict(state_dict):
+            return self.optimizer.load_state_dict(state_dict)
+        scale = _checkpoint.loss_scale(state_dict)
+        state_dict = _checkpoint.by_parameter(state_dict, self.fp16_params)
+        counts = _checkpoint.tolerance_counts(state_dict)
+        for group in state_dict["param_groups"]:
+            group.update(optimizer_overrides or {})
         self.optimizer.load_state_dict(state_dict)
         if self.scaler is not None:
             self.scaler.loss_scale = self.scaler.loss_scale if scale is None else scale
-            counts = self.optimizer._extras.get(_TOLERANCE_KEY, (0, 0))
             self.scaler._attempts, self.scaler._overflows = counts
 
     def broadcast_global_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:

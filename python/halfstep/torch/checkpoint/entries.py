@@ -17,6 +17,7 @@ from halfstep.torch.state import (
     MOMENT_TYPES,
     Formats,
     State,
+    check_moment_layout,
     check_shape,
     conformed,
     keys_of,
@@ -36,8 +37,10 @@ _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _LARGEST_SCALE = 1.875 * 2.0**127  # the last int8 level below infinity
 
 
-def _tensors(saved: Mapping[str, Any], names: tuple[str, ...], owner: str) -> State:
+def _tensors(saved: Any, names: tuple[str, ...], owner: str) -> State:
     """The masters and moments. PyTorch's SGD may hold None for one that it has not made."""
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{owner}'s state is {shown(saved)}. It must be a dict.")
     keys = [*MASTER_KEYS.values(), *(key for name in names for key in keys_of(name))]
     tensors = {key: saved[key] for key in keys if saved.get(key) is not None}
     for key, t in tensors.items():
@@ -75,16 +78,36 @@ def _check_moment(state: State, name: str, signed: bool, owner: str) -> None:
         )
 
 
-def _master(state: State, weight: Tensor, setting: str, f: Formats) -> State:
-    """It is converted at the next step, since the model may be loaded after the optimizer."""
+def _checked_moments(
+    opt: "Optimizer", saved: Mapping[str, Any], state: State, needed: tuple[str, ...], owner: str
+) -> tuple[int, tuple[str, ...]]:
+    """The step count, and the moments to keep: one that is switched off may be used again."""
+    held = [i + 1 for i, name in enumerate(opt._moment_names) if stored_moments(state, name)]
+    # PyTorch's SGD counts no steps, and has a moment only once it has started.
+    uncounted = opt._rule == "sgd" and "step" not in saved
+    count = len(held) if uncounted else read_count(owner, saved, "step")
+    names = opt._moment_names[: max(len(needed) if count or not uncounted else 0, *held, 0)]
+    for index, name in enumerate(names):
+        _check_moment(state, name, index == 0, owner)
+    return count, names
+
+
+def _checked_master(state: State, weight: Tensor, label: str) -> str | None:
+    """Its key, if there is one."""
     master = next((master for master, key in MASTER_KEYS.items() if key in state), None)
     if master is None:
-        return {}
+        return None
     key, dtype = MASTER_KEYS[master], MASTER_TYPES[master]
-    check_shape(state[key], weight, f.label, key)
+    check_shape(state[key], weight, label, key)
     if state[key].dtype != dtype or state[key].isnan().any():
-        raise ValueError(f'{f.label}: the checkpoint\'s "{key}" holds NaN, or is not {dtype}.')
-    if setting == "stochastic":
+        raise ValueError(f'{label}: the checkpoint\'s "{key}" holds NaN, or is not {dtype}.')
+    return key
+
+
+def _master(state: State, weight: Tensor, setting: str, f: Formats) -> State:
+    """It is converted at the next step, since the model may be loaded after the optimizer."""
+    key = _checked_master(state, weight, f.label)
+    if key is None or setting == "stochastic":
         return {}
     if stored_master(state, weight) is None:
         # It names no parameter, so that Python shows it once.
@@ -94,7 +117,7 @@ def _master(state: State, weight: Tensor, setting: str, f: Formats) -> State:
             f"then call opt.cast_(model, {weight.dtype})."
         )
         return {}
-    return {key: arranged(state[key], weight, dtype, f.device)}
+    return {key: arranged(state[key], weight, state[key].dtype, f.device)}
 
 
 def _unshared(state: State, theirs: State) -> State:
@@ -105,9 +128,25 @@ def _unshared(state: State, theirs: State) -> State:
     }
 
 
-def _foreign(value: Any) -> Any:
-    """What a hook or a subclass has put beside our keys."""
+def copied(value: Any) -> Any:
     return local(value).clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def checked_state(
+    opt: "Optimizer", saved: Any, needed: tuple[str, ...], label: str, parameter: Tensor | None
+) -> State:
+    """For state that is put back as it is, to be converted by its next step. It shares `saved`'s
+    tensors. Without the parameter, their shapes need only agree."""
+    owner = f"{label}: the checkpoint"
+    state = _tensors(saved, opt._moment_names, owner)
+    if not saved:
+        return {}
+    count, names = _checked_moments(opt, saved, state, needed, owner)
+    like = next(iter(state.values())) if parameter is None else parameter
+    for name in names:
+        check_moment_layout(state, name, like, label)
+    _checked_master(state, like, label)
+    return {key: value for key, value in saved.items() if value is not None} | {"step": count}
 
 
 @torch.inference_mode(False)
@@ -117,24 +156,17 @@ def loaded_state(
 ) -> State:
     parameter, label = group["params"][place[1]], label_of(group, *place)
     weight, owner, all_names = local(parameter), f"{label}: the checkpoint", opt._moment_names
-    if not isinstance(saved, Mapping):
-        raise ValueError(f"{owner}'s state is {shown(saved)}. It must be a dict.")
+    tensors = _tensors(saved, all_names, owner)
     if not saved:
         return {}
-    tensors = _tensors(saved, all_names, owner)
     state = from_shards(tensors, parameter, label, all_names)
-    held = [i + 1 for i, name in enumerate(all_names) if stored_moments(state, name)]
-    # PyTorch's SGD counts no steps, and has a moment only once it has started.
-    uncounted = opt._rule == "sgd" and "step" not in saved
-    count = len(held) if uncounted else read_count(owner, saved, "step")
-    needed = len(opt._settings(group, place[0]).moment_names) if count or not uncounted else 0
-    names = all_names[: max(needed, *held, 0)]  # one that is switched off may be used again
-    for index, name in enumerate(names):
-        _check_moment(state, name, index == 0, owner)
+    needed = opt._settings(group, place[0]).moment_names
+    count, names = _checked_moments(opt, saved, state, needed, owner)
 
     device = weight.device if has_kernels(weight.device) and not opt._offload else CPU
     formats = Formats(label, None, wanted_moments(group["moments"], parameter), names, device)
     ours = conformed(weight, state | {"step": count}, formats)
     ours |= _master(state, weight, group["master"], formats)
+    # What a hook or a subclass has put beside our keys.
     others = (key for key in saved if key not in tensors and key not in ours)
-    return _unshared(ours, state) | {k: _foreign(saved[k]) for k in others if saved[k] is not None}
+    return _unshared(ours, state) | {k: copied(saved[k]) for k in others if saved[k] is not None}

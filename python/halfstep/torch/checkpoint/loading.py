@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from halfstep.torch.callers import warn_caller
-from halfstep.torch.checkpoint.entries import loaded_state
-from halfstep.torch.checkpoint.run import RUN_KEY, Tally, parse_run
+from halfstep.torch.checkpoint.entries import checked_state, loaded_state
+from halfstep.torch.checkpoint.run import RUN_KEY, Run, Tally, run_in
 from halfstep.torch.groups import check_settings
+from halfstep.torch.roster import label_of
 from halfstep.torch.state import State
 from halfstep.torch.stored import OTHER_RULE, as_number, shown, unusable
 
@@ -29,6 +30,7 @@ def _is_list_of(values: Any, kind: Any) -> bool:
 
 
 def _parts(opt: "Optimizer", state_dict: Any) -> tuple[Sequence[Group], Mapping[Any, Any]]:
+    state_dict = state_dict if isinstance(state_dict, Mapping) else {}
     groups, states = state_dict.get("param_groups"), state_dict.get("state")
     if not _is_list_of(groups, Mapping) or not isinstance(states, Mapping):
         raise ValueError(
@@ -44,8 +46,8 @@ def _parts(opt: "Optimizer", state_dict: Any) -> tuple[Sequence[Group], Mapping[
     return groups, states
 
 
-def _check_keys(opt: "Optimizer", saved: Group, index: int) -> None:
-    owner, count = f"group {index}: the checkpoint", len(opt.param_groups[index]["params"])
+def _check_keys(opt: "Optimizer", saved: Group, index: int, count: int) -> None:
+    owner = f"group {index}: the checkpoint"
     if not _is_list_of(saved.get("params"), int | str):
         raise unusable(owner, saved, "params", "a list of numbers or names")
     if len(saved["params"]) != count:
@@ -68,8 +70,8 @@ def _check_keys(opt: "Optimizer", saved: Group, index: int) -> None:
             raise unusable(owner, saved, key, f"a value such as {shown(default)}")
 
 
-def _loaded_group(opt: "Optimizer", saved: Group, index: int) -> Group:
-    _check_keys(opt, saved, index)
+def _loaded_group(opt: "Optimizer", saved: Group, index: int, parameter_count: int) -> Group:
+    _check_keys(opt, saved, index, parameter_count)
     group = opt.param_groups[index]
     loaded = group | {k: copy.deepcopy(v) for k, v in saved.items() if k not in _NOT_LOADED}
     if "param_names" in group:
@@ -110,14 +112,32 @@ def _check_tally(saved: Tally, found: Tally, index: int) -> None:
         )
 
 
+def _loaded_groups(
+    opt: "Optimizer", saved_groups: Sequence[Group], live_groups: Sequence[Group]
+) -> list[Group]:
+    pairs = enumerate(zip(saved_groups, live_groups, strict=True))
+    return [_loaded_group(opt, saved, g, len(live["params"])) for g, (saved, live) in pairs]
+
+
+def check_whole(opt: "Optimizer", whole_groups: Sequence[Group], state_dict: Any) -> Run | None:
+    """For a wrapper that gives `opt` a part of each group, and puts its state back unconverted."""
+    saved_groups, saved_states = _parts(opt, state_dict)
+    run, groups = run_in(saved_groups), _loaded_groups(opt, saved_groups, whole_groups)
+    _refuse_strays(saved_groups, saved_states)
+    for g, (whole, saved) in enumerate(zip(whole_groups, saved_groups, strict=True)):
+        for i, (parameter, key) in enumerate(zip(whole["params"], saved["params"], strict=True)):
+            if saved_states.get(key) is not None:
+                needed = opt._settings(groups[g], g).moment_names
+                checked_state(opt, saved_states[key], needed, label_of(whole, g, i), parameter)
+    return run
+
+
 def load(opt: "Optimizer", state_dict: dict[str, Any]) -> None:
     state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else {}
     for pre_hook in opt._optimizer_load_state_dict_pre_hooks.values():
         state_dict = pre_hook(opt, state_dict) or state_dict
     saved_groups, saved_states = _parts(opt, state_dict)
-    text = saved_groups[0].get(RUN_KEY)
-    run = None if text is None else parse_run(text)
-    groups = [_loaded_group(opt, saved, index) for index, saved in enumerate(saved_groups)]
+    run, groups = run_in(saved_groups), _loaded_groups(opt, saved_groups, opt.param_groups)
     _refuse_strays(saved_groups, saved_states)
 
     states: dict[Tensor, State] = {}

@@ -6,7 +6,7 @@ drops top-level ones.
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +111,12 @@ def _tallies(run: dict[str, Any]) -> list[Tally]:
     if not all(isinstance(tally, dict) for tally in tallies):
         raise unusable(_OWNER, run, "tallies", "a dict for each group")
     return [Tally(*(read_count(_OWNER, t, key) for key in ("states", "masters"))) for t in tallies]
+
+
+def run_in(groups: Sequence[Mapping[str, Any]]) -> Run | None:
+    """The original optimizers save none."""
+    text = groups[0].get(RUN_KEY) if groups else None
+    return None if text is None else parse_run(text)
 
 
 def parse_run(text: Any) -> Run:

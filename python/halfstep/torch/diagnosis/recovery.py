@@ -1,5 +1,6 @@
 """Rolls a run back when it goes wrong, and carries on with a lower lr."""
 
+import contextlib
 import copy
 import logging
 import math
@@ -267,10 +268,11 @@ class Recovery:
 def _loaded_course(saved: Any) -> _Course:
     if saved is None:
         return _Course()
-    try:
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError, OverflowError):
         counts = {name: max(0, int(value)) for name, value in saved.items() if name != "levels"}
         levels = {name: type(getattr(Levels, name))(v) for name, v in saved["levels"].items()}
-        return _Course(**counts, levels=Levels(**levels))
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
-        logger.warning("halfstep: the checkpoint's Recovery state is damaged. It starts afresh.")
-        return _Course(ramp_left=1)
+        course = _Course(**counts, levels=Levels(**levels))
+        if course.levels.is_possible():
+            return course
+    logger.warning("halfstep: the checkpoint's Recovery state is damaged. It starts afresh.")
+    return _Course(ramp_left=1)

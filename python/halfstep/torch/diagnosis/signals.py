@@ -1,6 +1,7 @@
 """Tells a leap in the loss or the gradient norm from a run's usual noise."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 _MEMORY = 10  # steps that a running mean looks back
@@ -22,6 +23,12 @@ class Levels:
     norms: int = 0
     log_norm: float = 0.0
     highest_norm: float = 0.0
+
+    def is_possible(self) -> bool:
+        """For levels from a checkpoint."""
+        sizes = (self.losses, self.spread, self.highest_loss, self.norms, self.highest_norm)
+        finite = all(abs(value) <= sys.float_info.max for value in vars(self).values())
+        return finite and min(sizes) >= 0 and self.log_norm <= math.log(sys.float_info.max)
 
     def add(self, loss: float | None, norm: float) -> None:
         if loss is not None and math.isfinite(loss):
