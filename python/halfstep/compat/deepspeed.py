@@ -10,7 +10,7 @@ from torch import Tensor
 from halfstep.compat._adam import SwitchableAdam
 from halfstep.compat._checkpoints import is_state_dict, with_integer_step
 from halfstep.torch.checkpoint import RUN_KEY
-from halfstep.torch.checkpoint.entries import checked_state, copied
+from halfstep.torch.checkpoint.entries import unconverted_state
 from halfstep.torch.groups import Settings
 from halfstep.torch.optimizer import Options, Params
 from halfstep.torch.state import State, moment_key
@@ -222,14 +222,12 @@ class DeepSpeedCPUAdam(SwitchableAdam):
             states, subgroups = {}, states
         if not _is_numbered(subgroups):
             raise unusable("the checkpoint", state_dict, _SUBGROUPS_KEY, "a dict by number")
-        subgroups = {key: self._loaded_subgroup(key, state) for key, state in subgroups.items()}
+        subgroups = {
+            key: unconverted_state(self, state, self._moment_names[:2], f"subgroup {key}")
+            for key, state in subgroups.items()
+        }
         with self._counts_as_tensors(), self._narrow_moments():
             super().load_state_dict({**state_dict, "state": states})
         self.state.update(subgroups)
         owners = zip(ids, self._parameters(), strict=True)
         self._perhaps_subgroups = {key: p for key, p in owners if foreign and key in states}
-
-    def _loaded_subgroup(self, key: int, saved: Any) -> State:
-        """Its shape and format are settled by its next step, which brings the parameter."""
-        state = checked_state(self, saved, self._moment_names[:2], f"subgroup {key}", None)
-        return {name: copied(value) for name, value in state.items()}

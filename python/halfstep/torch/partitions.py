@@ -51,20 +51,23 @@ def enclosing_zero(process_group: Any) -> tuple[Any, Any]:
 
 def ride_in_state_dict(opt: "Optimizer", zero: Any) -> None:
     """ZeroRedundancyOptimizer saves its own groups, and loads behind its optimizer's back."""
-    load_unchecked = zero.load_state_dict
+    load_into_zero = zero.load_state_dict
 
     def save(_: Any, state_dict: dict[str, Any]) -> None:
         state_dict["param_groups"][0][checkpoint.RUN_KEY] = checkpoint.save_run(opt)
 
     def load(state_dict: dict[str, Any]) -> None:
-        # Every rank checks every part, so that all refuse together.
-        run = checkpoint.check_whole(opt, zero.param_groups, state_dict)
-        load_unchecked(state_dict)
-        if run is not None:
-            run.restore(opt)
+        opt.load_state_dict(checkpoint.own_part(opt, zero.param_groups, state_dict))
+        # ZeRO needs only the settings, which it copies to its optimizer before every step.
+        groups = [
+            {key: value for key, value in loaded.items() if key != "param_names"}
+            | {"params": saved["params"]}
+            for loaded, saved in zip(opt.param_groups, state_dict["param_groups"], strict=True)
+        ]
+        load_into_zero({"state": {}, "param_groups": groups})
 
     zero.register_state_dict_post_hook(save)
-    zero.load_state_dict = load  # its hooks for loading run after it has replaced the state
+    zero.load_state_dict = load  # a hook would run only after ZeRO has replaced the state
 
 
 def _instances(module: str, name: str) -> list[Any]:

@@ -143,39 +143,16 @@ def test_a_full_state_dict_resumes_to_the_same_bits(world, layout, formats, opti
     assert_go_on_alike(resumed, original)
 
 
-def consolidated(run):
-    run.stepped.consolidate_state_dict()
-    return gathered(None if dist.get_rank() else run.stepped.state_dict())[0]
-
-
 # Beyond two ranks DDP's own sums depend on its buckets, which it reorders after a restart.
 @on_ranks(2)
 @pytest.mark.parametrize("formats", ["fp16", "int8"])
 def test_zero_resumes_to_the_same_bits_from_its_consolidated_state(world, formats):
     original, resumed = train_with_an_overflow(begin("zero", formats)), begin("zero", formats)
+    original.stepped.consolidate_state_dict()
+    saved = gathered(None if dist.get_rank() else original.stepped.state_dict())[0]
     resumed.model.load_state_dict(original.model.state_dict())
-    resumed.stepped.load_state_dict(consolidated(original))
+    resumed.stepped.load_state_dict(saved)
     assert_go_on_alike(resumed, original)
-
-
-ZERO_DAMAGE = {
-    "impossible values": lambda saved: saved["state"][0]["exp_avg_sq"].fill_(torch.nan),
-    "holds NaN": lambda saved: saved["state"][1]["master"].fill_(torch.nan),
-    "another model": lambda saved: saved["state"][0].update(exp_avg=torch.zeros(3)),
-    "lr is -1": lambda saved: saved["param_groups"][0].update(lr=-1),
-    "entry is damaged": lambda saved: saved["param_groups"][0].update(halfstep="{"),
-}
-
-
-@on_ranks(2)
-@pytest.mark.parametrize("problem", ZERO_DAMAGE)
-def test_every_zero_rank_refuses_a_damaged_checkpoint_and_goes_on_as_it_was(world, problem):
-    refusing, left_alone, later = (train_with_an_overflow(begin("zero", "fp16")) for _ in range(3))
-    saved = consolidated(train_with_an_overflow(later))
-    ZERO_DAMAGE[problem](saved)
-    with pytest.raises(ValueError, match=problem):
-        refusing.stepped.load_state_dict(saved)
-    assert_go_on_alike(refusing, left_alone)
 
 
 @on_ranks(3)

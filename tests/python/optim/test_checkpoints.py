@@ -306,3 +306,13 @@ def test_copy_is_independent_and_continues_identically(duplicate):
     train(model, opt, range(3, 9))
     train(twin, other, range(3, 9))
     assert everything(other) == everything(opt)
+
+
+def test_the_same_names_in_another_order_are_refused_and_other_names_are_not():
+    def named(*names):
+        return hs.AdamW([(name, torch.nn.Parameter(torch.ones(2))) for name in names])
+
+    state_dict = named("a", "b").state_dict()
+    named("module.a", "module.b").load_state_dict(state_dict)
+    with pytest.raises(ValueError, match=r"group 0.*another order"):
+        named("b", "a").load_state_dict(state_dict)

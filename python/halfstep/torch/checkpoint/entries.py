@@ -128,25 +128,20 @@ def _unshared(state: State, theirs: State) -> State:
     }
 
 
-def copied(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     return local(value).clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def checked_state(
-    opt: "Optimizer", saved: Any, needed: tuple[str, ...], label: str, parameter: Tensor | None
-) -> State:
-    """For state that is put back as it is, to be converted by its next step. It shares `saved`'s
-    tensors. Without the parameter, their shapes need only agree."""
+def unconverted_state(opt: "Optimizer", saved: Any, needed: tuple[str, ...], label: str) -> State:
+    """For a parameter that is not known until its next step, so the shapes need only agree."""
     owner = f"{label}: the checkpoint"
     state = _tensors(saved, opt._moment_names, owner)
-    if not saved:
-        return {}
     count, names = _checked_moments(opt, saved, state, needed, owner)
-    like = next(iter(state.values())) if parameter is None else parameter
+    like = next(iter(state.values()))
     for name in names:
         check_moment_layout(state, name, like, label)
     _checked_master(state, like, label)
-    return {key: value for key, value in saved.items() if value is not None} | {"step": count}
+    return {k: _copied(value) for k, value in saved.items() if value is not None} | {"step": count}
 
 
 @torch.inference_mode(False)
@@ -169,4 +164,4 @@ def loaded_state(
     ours |= _master(state, weight, group["master"], formats)
     # What a hook or a subclass has put beside our keys.
     others = (key for key in saved if key not in tensors and key not in ours)
-    return _unshared(ours, state) | {k: copied(saved[k]) for k in others if saved[k] is not None}
+    return _unshared(ours, state) | {k: _copied(saved[k]) for k in others if saved[k] is not None}

@@ -1,6 +1,7 @@
 """Loading a state dict, ours or the original optimizer's. All is checked before any is changed."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +9,9 @@ import torch
 from torch import Tensor
 
 from halfstep.torch.callers import warn_caller
-from halfstep.torch.checkpoint.entries import checked_state, loaded_state
-from halfstep.torch.checkpoint.run import RUN_KEY, Run, Tally, run_in
+from halfstep.torch.checkpoint.entries import loaded_state
+from halfstep.torch.checkpoint.run import RUN_KEY, Tally, run_in
 from halfstep.torch.groups import check_settings
-from halfstep.torch.roster import label_of
 from halfstep.torch.state import State
 from halfstep.torch.stored import OTHER_RULE, as_number, shown, unusable
 
@@ -27,6 +27,10 @@ _NEEDED = ("lr", "betas", "eps", "weight_decay", "momentum")
 
 def _is_list_of(values: Any, kind: Any) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
+
+
+def _is_reordered(names: list[str], saved: Any) -> bool:
+    return names != list(saved) and Counter(names) == Counter(saved)
 
 
 def _parts(opt: "Optimizer", state_dict: Any) -> tuple[Sequence[Group], Mapping[Any, Any]]:
@@ -46,8 +50,8 @@ def _parts(opt: "Optimizer", state_dict: Any) -> tuple[Sequence[Group], Mapping[
     return groups, states
 
 
-def _check_keys(opt: "Optimizer", saved: Group, index: int, count: int) -> None:
-    owner = f"group {index}: the checkpoint"
+def _check_params(saved: Group, group: Group, index: int) -> None:
+    owner, count = f"group {index}: the checkpoint", len(group["params"])
     if not _is_list_of(saved.get("params"), int | str):
         raise unusable(owner, saved, "params", "a list of numbers or names")
     if len(saved["params"]) != count:
@@ -55,6 +59,18 @@ def _check_keys(opt: "Optimizer", saved: Group, index: int, count: int) -> None:
             f"{owner} has {len(saved['params'])} parameters, and the optimizer {count}. "
             "Build the groups as the saved run did."
         )
+    # torch.distributed.checkpoint lists the parameters by name, and has matched them already.
+    by_place = _is_list_of(saved["params"], int)
+    names, saved_names = list(group.get("param_names", ())), saved.get("param_names")
+    if by_place and _is_list_of(saved_names, str) and _is_reordered(names, saved_names):
+        raise ValueError(
+            f"{owner} has the same parameters in another order, so each would get another's state. "
+            'Pass them to the optimizer in the order of its "param_names".'
+        )
+
+
+def _check_settings_keys(opt: "Optimizer", saved: Group, index: int) -> None:
+    owner = f"group {index}: the checkpoint"
     # Adam's state holds all that Lion's does, but its lr is several times too high.
     if "eps" in saved and "eps" not in opt.param_groups[index]:
         raise ValueError(f'{owner} has "eps", which {type(opt).__name__} lacks. {OTHER_RULE}')
@@ -70,9 +86,10 @@ def _check_keys(opt: "Optimizer", saved: Group, index: int, count: int) -> None:
             raise unusable(owner, saved, key, f"a value such as {shown(default)}")
 
 
-def _loaded_group(opt: "Optimizer", saved: Group, index: int, parameter_count: int) -> Group:
-    _check_keys(opt, saved, index, parameter_count)
+def _loaded_group(opt: "Optimizer", saved: Group, index: int) -> Group:
     group = opt.param_groups[index]
+    _check_params(saved, group, index)
+    _check_settings_keys(opt, saved, index)
     loaded = group | {k: copy.deepcopy(v) for k, v in saved.items() if k not in _NOT_LOADED}
     if "param_names" in group:
         loaded["param_names"] = group["param_names"]
@@ -112,24 +129,21 @@ def _check_tally(saved: Tally, found: Tally, index: int) -> None:
         )
 
 
-def _loaded_groups(
-    opt: "Optimizer", saved_groups: Sequence[Group], live_groups: Sequence[Group]
-) -> list[Group]:
-    pairs = enumerate(zip(saved_groups, live_groups, strict=True))
-    return [_loaded_group(opt, saved, g, len(live["params"])) for g, (saved, live) in pairs]
-
-
-def check_whole(opt: "Optimizer", whole_groups: Sequence[Group], state_dict: Any) -> Run | None:
-    """For a wrapper that gives `opt` a part of each group, and puts its state back unconverted."""
+def own_part(opt: "Optimizer", whole_groups: Sequence[Group], state_dict: Any) -> dict[str, Any]:
+    """Of the state dict of a wrapper, which has given `opt` some parameters of each group."""
     saved_groups, saved_states = _parts(opt, state_dict)
-    run, groups = run_in(saved_groups), _loaded_groups(opt, saved_groups, whole_groups)
+    groups = []
+    for index, (saved, whole) in enumerate(zip(saved_groups, whole_groups, strict=True)):
+        _check_params(saved, whole, index)
+        key_of = dict(zip(map(id, whole["params"]), saved["params"], strict=True))
+        keys = [key_of[id(p)] for p in opt.param_groups[index]["params"]]  # in an order of its own
+        # Until it steps, the wrapper has only those settings of an added group that it was given.
+        settings = {**(opt.defaults if index else {}), **saved}
+        settings.pop("param_names", None)
+        groups.append(settings | {"params": keys})
     _refuse_strays(saved_groups, saved_states)
-    for g, (whole, saved) in enumerate(zip(whole_groups, saved_groups, strict=True)):
-        for i, (parameter, key) in enumerate(zip(whole["params"], saved["params"], strict=True)):
-            if saved_states.get(key) is not None:
-                needed = opt._settings(groups[g], g).moment_names
-                checked_state(opt, saved_states[key], needed, label_of(whole, g, i), parameter)
-    return run
+    states = {k: saved_states[k] for group in groups for k in group["params"] if k in saved_states}
+    return {**state_dict, "state": states, "param_groups": groups}
 
 
 def load(opt: "Optimizer", state_dict: dict[str, Any]) -> None:
@@ -137,7 +151,10 @@ def load(opt: "Optimizer", state_dict: dict[str, Any]) -> None:
     for pre_hook in opt._optimizer_load_state_dict_pre_hooks.values():
         state_dict = pre_hook(opt, state_dict) or state_dict
     saved_groups, saved_states = _parts(opt, state_dict)
-    run, groups = run_in(saved_groups), _loaded_groups(opt, saved_groups, opt.param_groups)
+    run = run_in(saved_groups)
+    # Those of a whole model say nothing of one rank's part.
+    tallies = run.tallies if run is not None and opt._zero is None else []
+    groups = [_loaded_group(opt, saved, index) for index, saved in enumerate(saved_groups)]
     _refuse_strays(saved_groups, saved_states)
 
     states: dict[Tensor, State] = {}
@@ -146,8 +163,8 @@ def load(opt: "Optimizer", state_dict: dict[str, Any]) -> None:
         for i, entry in enumerate(found):
             if state := loaded_state(opt, entry, group, (g, i)):
                 states[group["params"][i]] = state
-        if run is not None and g < len(run.tallies):
-            _check_tally(run.tallies[g], Tally.of(found), g)
+        if g < len(tallies):
+            _check_tally(tallies[g], Tally.of(found), g)
 
     opt.state.clear()
     opt.state.update(states)

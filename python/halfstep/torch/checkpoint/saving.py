@@ -65,9 +65,8 @@ def save(opt: "Optimizer") -> dict[str, Any]:
     for pre_hook in opt._optimizer_state_dict_pre_hooks.values():
         pre_hook(opt)
     by_dcp = caller_locals("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict")
-    # ZeroRedundancyOptimizer puts saved state straight back, so that has to be in a live form.
-    options = {"for_sending": by_dcp is not None, "keep_strides": opt._zero is not None}
-    state_dict = _packed(opt, lambda state, p: to_shards(state, p, opt._moment_names, **options))
+    names, for_sending = opt._moment_names, by_dcp is not None
+    state_dict = _packed(opt, lambda state, p: to_shards(state, p, names, for_sending))
     state_dict["param_groups"][0][RUN_KEY] = save_run(opt)
     for post_hook in opt._optimizer_state_dict_post_hooks.values():
         state_dict = post_hook(opt, state_dict) or state_dict

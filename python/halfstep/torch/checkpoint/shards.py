@@ -47,11 +47,7 @@ def _all_in_fp32(state: State, names: tuple[str, ...]) -> State:
 
 
 def to_shards(
-    state: State,
-    parameter: Tensor,
-    names: tuple[str, ...],
-    for_sending: bool = False,
-    keep_strides: bool = False,
+    state: State, parameter: Tensor, names: tuple[str, ...], for_sending: bool = False
 ) -> State:
     if is_flat_shard(parameter):
         return _all_in_fp32(state, names)
@@ -63,7 +59,7 @@ def to_shards(
         if blocks:
             rows = state[key].view(shape[0], blocks)
             scales[key] = like_parameter(rows, parameter, (len(parameter), blocks))
-        elif is_dtensor(parameter) or not (keep_strides or state[codes].is_contiguous()):
+        elif is_dtensor(parameter) or not state[codes].is_contiguous():
             saved[codes] = read_moment(state, name, index).to(state[key].device, torch.bfloat16)
             scales[key] = state[key].new_ones(())
     if _REMAINDER in saved and (for_sending or is_dtensor(parameter)):
