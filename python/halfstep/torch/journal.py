@@ -1,6 +1,7 @@
 """What each step did: reading it from the device, logging it, and raising on a collapse."""
 
 import ctypes
+import itertools
 import logging
 import math
 from collections import deque
@@ -22,6 +23,8 @@ logger = logging.getLogger("halfstep")
 # so that every rank raises in the same step.
 LAG = 4
 
+_numbers = itertools.count(1)
+
 _REASONS = {
     _structs.SKIPPED_NONFINITE: "a gradient is NaN or infinite",
     _structs.SKIPPED_UNSCALING: "a gradient is beyond fp32 once unscaled",
@@ -41,10 +44,15 @@ def _explained(report: Report) -> str:
     )
 
 
+def _sample_size(board: Board) -> float:
+    """The deferred one."""
+    factor = abs(board.report.grad_factor)
+    return 1 / factor if factor > 0 else 1.0
+
+
 def _record(history: History, report: Report, board: Board) -> tuple[Any, Any, float]:
     """Adds the step. Returns its norm and its scale, each of which may be None, and sample size."""
-    factor = abs(board.report.grad_factor)
-    sample_size = 1 / factor if factor > 0 else 1.0
+    sample_size = _sample_size(board)
     scale = report.loss_scale if board.loss_scale > 0 else None
     unscanned = math.isnan(report.grad_norm) and not report.skipped
     norm = None if unscanned else report.grad_norm
@@ -112,6 +120,10 @@ class Journal:
         self.history = History()
         self._waiting: deque[Outcome] = deque()
         self._last: Report | None = None
+        self._last_sample_size = 1.0
+        # Several optimizers may share a log.
+        number = next(_numbers)
+        self.prefix = "halfstep:" if number == 1 else f"[optimizer {number}] halfstep:"
         self._saturating = False
         self.collapse: Report | None = None  # found, and not yet raised
         self.captured: Outcome | None = None  # a graph's replays write these boards unseen
@@ -139,6 +151,11 @@ class Journal:
             return self._read_replayed(self.captured)
         return self._waiting[-1].read()[0] if self._waiting else self._last
 
+    def latest_sample_size(self) -> float:
+        return (
+            _sample_size(self._waiting[-1].read()[1]) if self._waiting else self._last_sample_size
+        )
+
     def whole_history(self) -> History:
         """A copy with the steps that are still waiting, read ahead as `latest` reads."""
         history = History(bytes(self.history))
@@ -157,7 +174,7 @@ class Journal:
 
     def _enter(self, report: Report, board: Board) -> None:
         norm, scale, sample_size = _record(self.history, report, board)
-        self._last = report
+        self._last, self._last_sample_size = report, sample_size
         if board.report.collapsed:
             self.collapse = report
 
@@ -168,9 +185,8 @@ class Journal:
             line += "" if norm is None else f" grad_norm={norm:g}"
             line += "" if scale is None else f" loss_scale={scale:.9g}"
             line += f" sample_size={sample_size:g}"
-            logger.log(
-                level, "halfstep: %s%s", line, f" ({_explained(report)})" if report.skipped else ""
-            )
+            line += f" ({_explained(report)})" if report.skipped else ""
+            logger.log(level, "%s %s", self.prefix, line)
         if report.saturated and not self._saturating:
             logger.warning(
                 "halfstep: %d weights or moments were held at their format's limit in step %d.",
@@ -189,7 +205,7 @@ class Journal:
         found = self.history.diagnose()
         why = f" Last, {_explained(report)}." if report.skipped else ""
         raise TrainingCollapsed(
-            f"halfstep: step={report.step} collapsed after {report.consecutive_skips} skipped "
+            f"{self.prefix} step={report.step} collapsed after {report.consecutive_skips} skipped "
             f"steps in a row.{why}\nVerdict: {found.verdict}. {found.evidence}\n{found.advice}\n"
             "hs.diagnose(model, closure, opt) finds the module at fault.",
             found,

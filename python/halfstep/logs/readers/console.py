@@ -34,6 +34,7 @@ class Console(Reader):
         super().__init__(notes)
         self.contributors: list[Reader] = []
         self._trainers = [trainer(notes) for trainer in TRAINERS]
+        self.halfstep = next(r for r in self._trainers if isinstance(r, Halfstep))
         self._general = [JsonMetrics(notes, given), Freeform(notes, given)]
         self._loss_reader: Reader | None = None
         self._out_of_step: list[Reader] = []

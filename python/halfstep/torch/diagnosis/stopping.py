@@ -19,7 +19,7 @@ def collapse(optimizer: Optimizer, headline: str, finding: Finding | None) -> Tr
     history = History(bytes(journal.history))
     history.add(gave_up=True)
     diagnosis = history.diagnose()
-    lines = [f"halfstep: step={optimizer.report.step} collapsed: {headline}."]
+    lines = [f"{journal.prefix} step={optimizer.report.step} collapsed: {headline}."]
     if finding is None:
         lines += [f"Verdict: {diagnosis.verdict}. {diagnosis.evidence}", diagnosis.advice]
     else:

@@ -1,0 +1,63 @@
+"""halfstep's optimizers share one logger, and each counts its own steps."""
+
+import logging
+import math
+
+import pytest
+import torch
+from reading import outcome, read
+
+import halfstep.torch as hs
+
+
+def line(optimizer, step, skipped=False):
+    prefix = "" if optimizer == 1 else f"[optimizer {optimizer}] "
+    norm = "inf" if skipped else 1
+    return f"{prefix}halfstep: step={step} skipped={skipped:d} grad_norm={norm} loss_scale=1\n"
+
+
+def train_gan(failing):
+    """The critic steps five times for each step of the generator. One fails after 20 of its own."""
+    optimizers = [hs.SGD([torch.nn.Parameter(torch.ones(2))]) for _ in range(2)]
+    counts = [0, 0]
+    for _ in range(100):
+        for index in (0, 0, 0, 0, 0, 1):
+            opt, counts[index] = optimizers[index], counts[index] + 1
+            factor = math.inf if index == failing and counts[index] > 20 else 1
+            opt.backward(opt.param_groups[0]["params"][0].sum() * factor)
+            opt.step()
+            opt.zero_grad()
+
+
+def test_healthy_ones_at_different_rates_are_not_restarts(caplog):
+    with caplog.at_level(logging.DEBUG, "halfstep"):
+        train_gan(failing=None)
+    findings = read(caplog.text)
+    assert (findings.diagnosis.verdict, findings.record_count) == ("healthy", 500)
+    assert findings.notes == [
+        "Several optimizers wrote to this log, and each was judged apart. All are healthy."
+    ]
+
+
+@pytest.mark.parametrize("level", [logging.DEBUG, logging.WARNING])
+@pytest.mark.parametrize("failing", [0, 1])
+def test_the_one_that_fails_gets_its_own_steps(failing, level, caplog):
+    with caplog.at_level(level, "halfstep"), pytest.raises(hs.TrainingCollapsed) as error:
+        train_gan(failing)
+    diagnosis = read(caplog.text + error.exconly()).diagnosis
+    assert (diagnosis.verdict, diagnosis.first_bad_step) == ("collapse", 21)
+    assert "50 steps were skipped" in diagnosis.evidence
+
+
+def test_of_two_that_fail_the_answer_is_about_the_first():
+    log = "".join(line(1, n, n > 30) + line(2, n, n > 10) for n in range(1, 90))
+    findings = read(log)
+    assert findings.diagnosis.first_bad_step == 11
+    assert "Optimizer 2 failed first." in findings.notes[0]
+    assert all("[optimizer 2]" in quote.text for quote in findings.quotes)
+
+
+def test_the_last_of_a_long_sweep_is_still_judged():
+    log = "".join(line(k, n, k == 40 and n > 5) for k in range(1, 41) for n in range(1, 60))
+    assert outcome(log) == ("collapse", 6)
+    assert "Optimizer 40 failed first." in read(log).notes[0]
