@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal, Protocol, TypedDict
 
 import torch
@@ -19,6 +19,7 @@ from halfstep.torch.edit_watch import EditWatch
 from halfstep.torch.groups import Settings, check_group, settings_of, with_listed_params
 from halfstep.torch.ledger import Ledger
 from halfstep.torch.passes import scaled
+from halfstep.torch.penalty import Penalties, Tensors
 from halfstep.torch.reports import Report
 from halfstep.torch.roster import Roster
 from halfstep.torch.scaler import LossScaler
@@ -56,7 +57,10 @@ class Observer(Protocol):
     def _on_backward(self, loss: Tensor) -> None:
         """Before `backward`'s pass, with the unscaled loss over its sample size."""
 
-    def _after_step(self) -> None:
+    def _on_zero_grad(self) -> None:
+        """The losses since the last step have been dropped."""
+
+    def _after_step(self, penalties: Penalties, /) -> None:
         """When the report is ready, and before a collapse is raised."""
 
 
@@ -136,6 +140,7 @@ class Optimizer(torch.optim.Optimizer):
         self._ledger = Ledger(self._with_gradients, self._process_group)
         self._edit_watch = EditWatch(self._ledger.parameters)
         self._strays = Strays()
+        self._penalties = Penalties()
         self._cached_roster: Roster | None = None
         self._observers: list[Observer] = []
         self._replicators: weakref.WeakSet[Any] = weakref.WeakSet()  # DDP around the parameters
@@ -267,14 +272,13 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def grad(
-        self, output: Tensor, inputs: Tensor | Sequence[Tensor], **kwargs: Any
+        self, outputs: Tensors, inputs: Tensors, grad_outputs: Tensors | None = None, **kwargs: Any
     ) -> tuple[Tensor, ...]:
-        """`torch.autograd.grad` of `output.sum()`, computed under the loss scale and returned
-        unscaled in float32. With `create_graph=True` it serves a gradient penalty."""
+        """`torch.autograd.grad`, computed under the loss scale and returned unscaled in float32.
+        `grad_outputs` defaults to ones. With `create_graph=True` it serves a gradient penalty."""
         scaler = self._active_scaler()
-        scale = torch.ones(()) if scaler is None else scaler._ticket(self).scale
-        grads = torch.autograd.grad(output.float().sum() * scale, inputs, **kwargs)
-        return tuple(g if g is None else g.float() / scale for g in grads)
+        scale = None if scaler is None else scaler._ticket(self).scale
+        return self._penalties.grad(scale, outputs, inputs, grad_outputs, kwargs)
 
     def multiply_grads(self, c: float | Tensor) -> None:
         """Multiplies the next step's gradients by `c`, such as 1 / sample size, in the step."""
@@ -345,8 +349,9 @@ class Optimizer(torch.optim.Optimizer):
         self._ledger.note_step()
         if scaling.scaler is not None:
             scaling.scaler._note_step(self, advanced=not scaling.hold)
+        penalties, self._penalties = self._penalties, Penalties()
         for observer in list(self._observers):
-            observer._after_step()
+            observer._after_step(penalties)
         self._stepper.raise_collapse()
         return loss
 
@@ -373,6 +378,8 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._ledger.note_zeroed()
+        for observer in self._observers:
+            observer._on_zero_grad()
 
     @property
     def report(self) -> Report:

@@ -66,3 +66,11 @@ def test_an_lr_of_zero_asks_for_the_scheduler():
     case = build("mlp")
     with pytest.raises(ValueError, match="Pass the scheduler"):
         hs.preflight(case.model, case.loss, hs.AdamW(case.model.parameters(), lr=0.0))
+
+
+@pytest.mark.parametrize("wrap", [lambda scheduler: scheduler, hs.HoldOnSkip])
+def test_a_scheduler_that_waits_for_a_metric_is_not_stepped(wrap):
+    case = build("mlp")
+    optimizer = hs.AdamW(case.model.parameters())
+    scheduler = wrap(torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))
+    assert hs.preflight(case.model, case.loss, optimizer, scheduler=scheduler).stable

@@ -183,3 +183,34 @@ def test_a_checkpoint_in_the_middle_of_a_ramp_resumes_to_the_same_bits(attach_fi
 def test_a_bad_setting_is_refused_by_name(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         started(steps=0, **setting)
+
+
+@pytest.mark.parametrize("leap", [1, 8])
+def test_a_deferred_sample_size_divides_the_loss_too(leap):
+    case, optimizer, recovery, _ = started("mlp")
+    for _ in range(4):
+        for _ in range(8):
+            optimizer.backward(case.loss() * leap)
+        optimizer.multiply_grads(1 / 8)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert recovery.rollbacks == (leap > 1)
+
+
+def test_a_batch_that_the_loop_drops_does_not_count():
+    case, optimizer, recovery, _ = started("mlp")
+    optimizer.backward(case.loss() * math.nan)
+    optimizer.zero_grad()
+    step(case, optimizer)
+    assert recovery.rollbacks == 0
+
+
+def test_a_rollback_past_a_cast_keeps_the_new_type():
+    case, optimizer, recovery, states = started()
+    optimizer.cast_(case.model, torch.bfloat16)
+    case.features = case.features.bfloat16()
+    bad_batch(case, optimizer)
+    expected = {k: v.bfloat16() if v.is_floating_point() else v for k, v in states[15][0].items()}
+    torch.testing.assert_close(dict(case.model.state_dict()), expected, rtol=0, atol=0)
+    step(case, optimizer)
+    assert (recovery.rollbacks, optimizer.report.skipped) == (1, False)

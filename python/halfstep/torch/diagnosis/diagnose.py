@@ -33,7 +33,7 @@ def diagnose(
 
     Args:
         model: the module that the closure calls.
-        closure: returns the loss, without calling backward. It is called up to four times, from
+        closure: returns the loss, without calling backward. It is called several times, from
             the same random state, and must use the same batch each time.
         optimizer: gives the loss scale, and the updates to measure.
         loss_scale: for another scaler, such as `GradScaler.get_scale()`. With neither, it is 1.

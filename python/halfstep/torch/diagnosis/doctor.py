@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from halfstep.torch.optimizer import Optimizer
+from halfstep.torch.penalty import Penalties
 from halfstep.torch.reports import Report
 from halfstep.torch.sharding import is_distributed, largest_over_ranks
 
@@ -93,7 +94,10 @@ class Doctor:
         if self._live is not None:
             self._loss = loss if self._loss is None else self._loss + loss
 
-    def _after_step(self) -> None:
+    def _on_zero_grad(self) -> None:
+        self._loss = None
+
+    def _after_step(self, _: Penalties, /) -> None:
         optimizer = self._optimizer()
         assert optimizer is not None
         journal = optimizer._stepper.journal

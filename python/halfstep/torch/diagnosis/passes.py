@@ -12,6 +12,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from halfstep.torch.penalty import on_trial
+
 from . import values
 from .places import Places, graph_nodes
 from .sandbox import Sandbox
@@ -80,11 +82,17 @@ def _alone(model: nn.Module, box: Sandbox) -> Iterator[contextlib.ExitStack]:
 def usable_scale(model: nn.Module, closure: Closure, box: Sandbox) -> float | None:
     """Half the highest power of two at which the gradients are finite."""
     with _alone(model, box):
-        loss = loss_of(closure, box).float()
+        with on_trial(1.0) as penalties:
+            unscaled = loss_of(closure, box)
 
         def overflows(exponent: int) -> bool:
+            loss = unscaled
+            if penalties:  # then the loss itself depends on the scale
+                box.reset()
+                with on_trial(2.0**exponent):
+                    loss = loss_of(closure, box)
             box.clear_gradients()
-            (loss * 2.0**exponent).backward(retain_graph=True)
+            (loss.float() * 2.0**exponent).backward(retain_graph=True)
             return not values.all_finite([p.grad for p in model.parameters()])
 
         finite = bisect.bisect_left(_EXPONENTS, True, key=overflows)
@@ -98,7 +106,7 @@ def run_pass(model: nn.Module, closure: Closure, box: Sandbox, scale: float, wid
         places = stack.enter_context(contextlib.closing(Places(model)))
         trace = Trace(model, places)
         # Widening comes first, so that the trace sees the operations that really run.
-        with trace, _Widen() if wide else contextlib.nullcontext():
+        with on_trial(scale), trace, _Widen() if wide else contextlib.nullcontext():
             loss = loss_of(closure, box)
         loss_fault = trace.fault_in(loss)
         terms = summed_terms(loss)

@@ -11,15 +11,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from halfstep.torch.optimizer import Optimizer
+from halfstep.torch.penalty import on_trial
 from halfstep.torch.reports import TrainingCollapsed
+from halfstep.torch.schedule import HoldOnSkip
 from halfstep.torch.sharding import largest_over_ranks
 
 from .passes import Closure, loss_of
 from .sandbox import Sandbox, parameters_of, sandbox
-from .trial import ours
+from .trial import loss_scale, ours
 
 _CUTS = tuple(0.25**power for power in range(1, 7))
 _SHORTEST_WARMUP = 25
@@ -146,7 +148,7 @@ class _Trials:
         while applied <= warmup + self.updates:
             twin._lr_factor = factor * min(1.0, (applied + 1) / (warmup or 1))
             loss, skips, collapsed = self._step(twin)
-            losses.append(loss)
+            losses += [] if skips and loss == -math.inf else [loss]
             after = f"after {applied} update{'s' * (applied != 1)} " if applied and factor else ""
             if math.isnan(loss):
                 return tuple(losses), f"{after}the loss was NaN"
@@ -162,10 +164,14 @@ class _Trials:
         return tuple(losses), None
 
     def _step(self, twin: Optimizer) -> tuple[float, int, bool]:
-        """The highest loss of any rank, its run of skips, and whether it has collapsed."""
+        """The highest loss of any rank, its run of skips, and whether it has collapsed.
+
+        The loss is -inf where the scale has spoiled it.
+        """
         self.box.clear_gradients()
         twin.zero_grad()
-        loss = loss_of(self.closure, self.box)
+        with on_trial(loss_scale(twin)) as penalties:
+            loss = loss_of(self.closure, self.box)
         twin.backward(loss)
         collapsed = False
         try:
@@ -175,7 +181,7 @@ class _Trials:
         if twin._zero is not None:  # each rank has stepped only its own parameters
             twin._zero._sync_params()
         torch.clear_autocast_cache()
-        value = loss.item()
+        value = -math.inf if penalties.overflowed() else loss.item()
         nan = math.isnan(value)
         mine = [-math.inf if nan else value, nan, twin.report.consecutive_skips, collapsed]
         value, any_nan, skips, any_collapsed = largest_over_ranks(mine, self.group)
@@ -183,7 +189,9 @@ class _Trials:
 
 
 def _advance(scheduler: LRScheduler | None) -> None:
-    if scheduler is not None:
+    inner = scheduler.scheduler if isinstance(scheduler, HoldOnSkip) else scheduler
+    # That one waits for a metric, which comes once an epoch.
+    if scheduler is not None and not isinstance(inner, ReduceLROnPlateau):
         with warnings.catch_warnings():  # that the copied optimizer lacks the scheduler's wrapper
             warnings.simplefilter("ignore", UserWarning)
             scheduler.step()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfstep.torch.penalty import Penalties
 from halfstep.torch.reports import Report
 from halfstep.torch.sharding import largest_over_ranks
 
@@ -154,10 +155,13 @@ class Recovery:
     def _on_backward(self, loss: torch.Tensor) -> None:
         self._loss = loss.sum() if self._loss is None else self._loss + loss.sum()
 
-    def _after_step(self) -> None:
+    def _on_zero_grad(self) -> None:
+        self._loss = None
+
+    def _after_step(self, penalties: Penalties, /) -> None:
         report, course = self._optimizer.report, self._course
         self._before_step()
-        loss, norm, ruin = self._agree(report)
+        loss, norm, ruin = self._agree(report, penalties)
         leap = None if report.skipped else course.levels.leap(loss, norm)
         if self._undo is not None and not report.skipped:
             self._keep_cut_unless(leap)
@@ -181,9 +185,18 @@ class Recovery:
             self._restore()
             logger.warning("halfstep: in step %d %s. Restored the good state.", report.step, ruin)
 
-    def _agree(self, report: Report) -> tuple[float | None, float, str | None]:
+    def _take_loss(self, penalties: Penalties) -> float:
+        """For each sample, and -inf if it says nothing of the weights."""
+        loss, self._loss = self._loss, None
+        if loss is None or penalties.overflowed():
+            return -math.inf
+        return loss.item() / self._optimizer._stepper.journal.latest_sample_size()
+
+    def _agree(
+        self, report: Report, penalties: Penalties
+    ) -> tuple[float | None, float, str | None]:
         """The highest loss and norm of any rank, and what calls for a rollback at once."""
-        loss, self._loss = -math.inf if self._loss is None else self._loss.item(), None
+        loss = self._take_loss(penalties)
         due = report.skipped or self._since_kept + 1 >= self._interval
         norm = 0.0 if math.isnan(report.grad_norm) else report.grad_norm
         mine = [

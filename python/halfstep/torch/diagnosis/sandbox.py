@@ -25,11 +25,22 @@ class Buffers:
             for name, buffer in module._buffers.items()
         ]
 
+    def follow_casts(self) -> None:
+        """From now on restores into the buffers that `module.to` has put in the old ones' place."""
+        for index, (module, name, buffer, saved) in enumerate(self._slots):
+            new = module._buffers.get(name)
+            if buffer is not None and new is not None and _kind(new) != _kind(buffer):
+                self._slots[index] = module, name, new, saved
+
     def restore(self) -> None:
         for module, name, buffer, saved in self._slots:
             module._buffers[name] = buffer
             if buffer is not None and saved is not None:
                 _put_back(buffer, saved)
+
+
+def _kind(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device]:
+    return tensor.dtype, tensor.device
 
 
 def copy_of(tensor: torch.Tensor, host: bool) -> torch.Tensor:

@@ -49,6 +49,7 @@ class Snapshot:
             if saved:
                 optimizer.state[parameter] = {k: v.into(state.get(k)) for k, v in saved.items()}
         if self.buffers is not None:
+            self.buffers.follow_casts()
             self.buffers.restore()
         if self._scaler is not None:
             self._scaler.load_state_dict(self._scale)

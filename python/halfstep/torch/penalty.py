@@ -1,0 +1,78 @@
+"""`opt.grad`: a gradient inside a loss, as for a penalty.
+
+It is computed under the loss scale, so unlike the rest of a loss it can overflow because of that.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.torch.tensors import local
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _finite(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
+    present = [local(t) for t in tensors if t is not None]
+    each = [(t.to_dense() if t.is_sparse else t).isfinite().all().to(device) for t in present]
+    return torch.stack(each).all() if each else torch.ones((), dtype=torch.bool, device=device)
+
+
+class Penalties:
+    """The calls that go into one step's loss."""
+
+    def __init__(self) -> None:
+        self._overflowed: Tensor | None = None  # a tensor, so that no GPU is waited for
+
+    def __bool__(self) -> bool:
+        """Whether there has been one under a scale."""
+        return self._overflowed is not None
+
+    def overflowed(self) -> bool:
+        """Whether one found no finite gradient for finite outputs. The scale may explain that."""
+        return self._overflowed is not None and bool(self._overflowed)
+
+    def grad(
+        self,
+        scale: Tensor | None,
+        outputs: Tensors,
+        inputs: Tensors,
+        grad_outputs: Tensors | None,
+        options: dict[str, Any],
+    ) -> tuple[Tensor, ...]:
+        trial, trial_scale = _trial.get() or (self, None)
+        factor = 1.0 if scale is None else scale if trial_scale is None else trial_scale
+        wide = [output.float() for output in _listed(outputs)]
+        seeds = [None] * len(wide) if grad_outputs is None else _listed(grad_outputs)
+        seeds = [torch.ones_like(w) if s is None else s for w, s in zip(wide, seeds, strict=True)]
+        grads = torch.autograd.grad([w * factor for w in wide], inputs, seeds, **options)
+        if scale is not None:
+            trial._note(wide, grads)
+        return tuple(g if g is None else g.float() / factor for g in grads)
+
+    def _note(self, outputs: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+        device = (outputs[0] if self._overflowed is None else self._overflowed).device
+        found = _finite(outputs, device) & ~_finite(grads, device)
+        self._overflowed = found if self._overflowed is None else self._overflowed | found
+
+
+_trial: ContextVar[tuple[Penalties, float] | None] = ContextVar("trial", default=None)
+
+
+@contextmanager
+def on_trial(scale: float) -> Iterator[Penalties]:
+    """A closure calls the user's own optimizer, whose scale is not the one being tried."""
+    penalties = Penalties()
+    token = _trial.set((penalties, scale))
+    try:
+        yield penalties
+    finally:
+        _trial.reset(token)
