@@ -14,7 +14,7 @@ from halfstep.logs.readers.base import Reader
 from halfstep.logs.readers.columns import MetricsReader
 from halfstep.logs.readers.console import Console
 from halfstep.logs.readers.json_metrics import TOO_DEEP, JsonMetrics, too_deep
-from halfstep.logs.readers.own import Halfstep, Track
+from halfstep.logs.readers.own import Track
 from halfstep.logs.readers.table import Table, find_header
 from halfstep.logs.records import LOSS, NORM, SCALE, SKIPPED, replaced
 from halfstep.logs.timeline import Quote, Run, Timeline
@@ -80,18 +80,16 @@ def _note_restarts(notes: Notes, timeline: Timeline, run: Run) -> None:
     notes.add(f"Training restarts {times} in this log{where}. {judged}")
 
 
-def _first_to_fail(
-    timelines: Mapping[Track, Timeline], notes: Notes
-) -> tuple[Timeline, Run, Diagnosis]:
-    """Of several optimizers, or the first of them if all are healthy."""
-    ends = {track: timeline.finish() for track, timeline in timelines.items()}
-    failed = [track for track, (_, found) in ends.items() if found.verdict != "healthy"]
-    track = min(failed, key=lambda it: ends[it][0].history.cited()[:1], default=next(iter(ends)))
-    notes.add(
-        "Several optimizers wrote to this log, and each was judged apart. "
-        + (f"Optimizer {track.optimizer} failed first." if failed else "All are healthy.")
-    )
-    return timelines[track], *ends[track]
+def _first_to_fail(timelines: list[Timeline], notes: Notes) -> tuple[Timeline, Run, Diagnosis]:
+    """Or the first of them, if all are healthy."""
+    ends = [(timeline, *timeline.finish()) for timeline in timelines]
+    failed = [end for end in ends if end[2].verdict != "healthy"]
+    if len(ends) > 1:
+        notes.add(
+            "Several optimizers take turns in this log, and each was judged apart. "
+            + ("The verdict is on the first to fail." if failed else "All are healthy.")
+        )
+    return min(failed, key=lambda end: end[1].history.cited()[:1], default=ends[0])
 
 
 def _note_gaps(notes: Notes, run: Run, series: list[Record], readers: list[Reader]) -> None:
@@ -125,7 +123,7 @@ def examine(
     notes = Notes()
     head = file.peek(512)[:512]
     reader, blocks = _choose_reader(source.decoded(file, notes), notes, given)
-    own = reader.halfstep if isinstance(reader, Console) else Halfstep(notes)
+    tracks = reader.halfstep.tracks if isinstance(reader, Console) else []
     timeline = Timeline()
     aside: defaultdict[Track, Timeline] = defaultdict(Timeline)
     for block in blocks:
@@ -133,14 +131,11 @@ def examine(
         if block.cut_off and records:
             _distrust_cut_scale(records, timeline.last_scale())
         timeline.add(records, block)
-        for track in own.aside:
+        for track in tracks[1:]:
             aside[track].add(track.records, block)
             track.records = []
         on_progress()
-    if own.first is not None and aside:
-        timeline, run, diagnosis = _first_to_fail({own.first: timeline, **aside}, notes)
-    else:
-        run, diagnosis = timeline.finish()
+    timeline, run, diagnosis = _first_to_fail([timeline, *aside.values()], notes)
     readers = reader.contributors if isinstance(reader, Console) else [reader]
     series = run.series()
     _check_given_names(given, readers)

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import chain
 
 from halfstep.history import Record
 from halfstep.logs.problems import Notes
 from halfstep.logs.readers.base import LineReader
 from halfstep.logs.records import COUNT, NUMBER, stop
+from halfstep.logs.source import Block
 
 _STEP = re.compile(
     rf"halfstep: step=({COUNT}) skipped=([01])(?: grad_norm=({NUMBER}))?"
@@ -19,11 +21,15 @@ _MAX_TRACKS = 16
 
 @dataclass(eq=False)
 class Track:
-    """One optimizer's lines."""
+    """The lines of one optimizer, and of those that take its place."""
 
     optimizer: int
     step: int = 0
     records: list[Record] = field(default_factory=list)  # until they are taken
+
+
+def _optimizer(line: str) -> int:
+    return int(named[1]) if (named := _OPTIMIZER.search(line)) else 1
 
 
 def _collapse(match: re.Match[str], tag: int, track: Track) -> Record:
@@ -34,39 +40,45 @@ def _collapse(match: re.Match[str], tag: int, track: Track) -> Record:
 
 
 class Halfstep(LineReader):
-    """Returns the first optimizer's records, and leaves those of the others in `aside`."""
+    """Returns the first track's records, and leaves those of the others in them."""
 
     trainer = format = "halfstep"
     hints = ("halfstep: step=",)
 
     def __init__(self, notes: Notes) -> None:
         super().__init__(notes)
-        self.first: Track | None = None
-        self.aside: list[Track] = []
-        self._tracks: dict[int, Track] = {}  # the longest silent first
+        self.tracks: list[Track] = []
         self._latest = Track(-1)
+        self._block: Block | None = None
+        self._last_lines: dict[int, int] = {}  # each optimizer's in the block, once needed
 
-    def _turn_to(self, optimizer: int) -> Track:
-        track = self._tracks.pop(optimizer, None)
-        if track is None and len(self._tracks) == _MAX_TRACKS:
-            # As in a sweep. The newcomer then reads as a restart of one that has ended.
-            track = self._tracks.pop(next(iter(self._tracks)))
-            track.optimizer = optimizer
-        elif track is None:
-            track = Track(optimizer)
-            self.aside += [track] if self.first else []
-            self.first = self.first or track
-        self._tracks[optimizer] = self._latest = track
+    def read(self, block: Block) -> list[Record]:
+        self._block, self._last_lines = block, {}
+        return super().read(block)
+
+    def _writes_after(self, track: Track, tag: int) -> bool:
+        if not self._last_lines and self._block is not None:
+            lines = enumerate(self._block.lines, self._block.first_tag)
+            self._last_lines = {_optimizer(line): n for n, line in lines if self.hints[0] in line}
+        return self._last_lines.get(track.optimizer, tag) > tag
+
+    def _turn_to(self, optimizer: int, tag: int) -> Track:
+        own = (track for track in self.tracks if track.optimizer == optimizer)
+        # After a retry, or in a sweep, a newcomer reads as a restart of one that has ended.
+        ended = (track for track in self.tracks if not self._writes_after(track, tag))
+        track = next(chain(own, ended, self.tracks[_MAX_TRACKS - 1 :]), None)
+        if track is None:
+            self.tracks.append(track := Track(optimizer))
+        track.optimizer, self._latest = optimizer, track
         return track
 
     def read_line(self, line: str, tag: int) -> list[Record]:
         match = (stepped := _STEP.search(line)) or _COLLAPSE.search(line)
         if match is None:
             return []
-        named = "]" in line and _OPTIMIZER.search(line)
-        optimizer, track = int(named[1]) if named else 1, self._latest
+        optimizer, track = _optimizer(line) if "]" in line else 1, self._latest
         if track.optimizer != optimizer:
-            track = self._turn_to(optimizer)
+            track = self._turn_to(optimizer, tag)
         if stepped:
             step, skipped, norm, scale, size, loss = stepped.groups()
             track.step = int(step)
@@ -85,7 +97,7 @@ class Halfstep(LineReader):
             )
         else:
             record = _collapse(match, tag, track)
-        if track is self.first:
+        if track is self.tracks[0]:
             return [record]
         track.records.append(record)
         return []
