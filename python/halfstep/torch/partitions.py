@@ -64,7 +64,7 @@ def ride_in_state_dict(opt: "Optimizer", zero: Any) -> None:
             | {"params": saved["params"]}
             for loaded, saved in zip(opt.param_groups, state_dict["param_groups"], strict=True)
         ]
-        load_into_zero({"state": {}, "param_groups": groups})
+        load_into_zero({**state_dict, "state": {}, "param_groups": groups})
 
     zero.register_state_dict_post_hook(save)
     zero.load_state_dict = load  # a hook would run only after ZeRO has replaced the state

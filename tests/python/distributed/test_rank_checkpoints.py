@@ -168,6 +168,25 @@ def test_each_ranks_own_state_dict_resumes_to_the_same_bits(world, layout):
 
 
 @on_ranks(2)
+@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1-orig"])
+def test_state_that_was_matched_by_name_loads_in_another_order(world, layout):
+    def named(order):
+        run = start(layout)
+        group = run.model.process_group if layout == "fsdp1-orig" else None
+        opt = hs.AdamW(order(list(run.model.named_parameters())), process_group=group)
+        return Run(run.model, opt, (dist.get_rank(), 2), torch.float32, 8)
+
+    original, resumed = named(list), named(reversed)
+    original.train(range(2))
+    put_state(resumed, state_of(original))
+    for new, old in zip(resumed.model.parameters(), original.model.parameters(), strict=True):
+        if old.numel():
+            assert torch.equal(
+                resumed.opt.state[new]["exp_avg"], original.opt.state[old]["exp_avg"]
+            )
+
+
+@on_ranks(2)
 def test_the_step_that_only_creates_state_does_not_count(world):
     asked, left_alone = begin("fsdp2", "fp16"), begin("fsdp2", "fp16")
     if dist.get_rank() == 1:  # which needs no other rank

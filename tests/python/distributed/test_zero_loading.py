@@ -94,6 +94,14 @@ def test_a_recovery_goes_on_with_its_ramp(world):
     assert recovery.lr_factor == 1
 
 
+@on_ranks(2)
+def test_hooks_see_the_entries_that_a_user_has_added(world):
+    zero, epochs = new_zero(), []
+    zero.register_load_state_dict_pre_hook(lambda _, saved: epochs.append(saved["epoch"]))
+    zero.load_state_dict(consolidated(zero) | {"epoch": 7})
+    assert epochs == [7]
+
+
 DAMAGE = {
     "impossible values": lambda _, state: state["exp_avg_sq"].fill_(torch.nan),
     "holds NaN": lambda _, state: state["master"].fill_(torch.nan),

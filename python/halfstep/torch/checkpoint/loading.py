@@ -12,6 +12,7 @@ from halfstep.torch.callers import warn_caller
 from halfstep.torch.checkpoint.entries import loaded_state
 from halfstep.torch.checkpoint.run import RUN_KEY, Tally, run_in
 from halfstep.torch.groups import check_settings
+from halfstep.torch.sharding import is_flat_shard
 from halfstep.torch.state import State
 from halfstep.torch.stored import OTHER_RULE, as_number, shown, unusable
 
@@ -59,8 +60,8 @@ def _check_params(saved: Group, group: Group, index: int) -> None:
             f"{owner} has {len(saved['params'])} parameters, and the optimizer {count}. "
             "Build the groups as the saved run did."
         )
-    # torch.distributed.checkpoint lists the parameters by name, and has matched them already.
-    by_place = _is_list_of(saved["params"], int)
+    # torch.distributed.checkpoint and FSDP1 have matched the parameters by name already.
+    by_place = _is_list_of(saved["params"], int) and not any(map(is_flat_shard, group["params"]))
     names, saved_names = list(group.get("param_names", ())), saved.get("param_names")
     if by_place and _is_list_of(saved_names, str) and _is_reordered(names, saved_names):
         raise ValueError(
