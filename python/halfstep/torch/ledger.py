@@ -19,7 +19,7 @@ from torch import Tensor
 from halfstep.torch.engine import is_capturing
 from halfstep.torch.entries import Entries, Grads
 from halfstep.torch.hooks import GradientHooks
-from halfstep.torch.scaler import Ticket
+from halfstep.torch.scaler import LossScaler, Ticket
 from halfstep.torch.sources import Origin, Sources, common_ticket
 from halfstep.torch.tensors import attributes, gradients, local
 
@@ -131,11 +131,14 @@ class Ledger:
     def after_plain_pass(self) -> bool:
         return bool(self._plain_pass)
 
-    def by_grad_scaler(self) -> bool:
-        """Whether an hs.GradScaler scaled the last backward pass."""
-        return not self._plain_pass and any(
-            isinstance(t, Ticket) and not t.scaler._advances_itself for t in self._last_pass
-        )
+    def has_had_scaled_pass(self) -> bool:
+        return bool(self._last_pass)
+
+    def grad_scaler(self) -> LossScaler | None:
+        """That of the hs.GradScaler, if one scaled the last backward pass."""
+        sources = () if self._plain_pass else self._last_pass
+        scalers = (t.scaler for t in sources if isinstance(t, Ticket))
+        return next((scaler for scaler in scalers if not scaler._advances_itself), None)
 
     def may_be_copies(self) -> bool:
         """Whether gradients that were set by hand may have come from a scaled pass."""

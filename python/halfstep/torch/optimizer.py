@@ -233,7 +233,7 @@ class Optimizer(torch.optim.Optimizer):
         For other gradients, and under hs.GradScaler, the usual path serves, on which frameworks
         can clip and see skips.
         """
-        if not self._fused_scaling and self._ledger.by_grad_scaler():
+        if not self._fused_scaling and self._ledger.grad_scaler() is not None:
             return False
         return self._fused_scaling or any(p.dtype == torch.float16 for p in self._parameters())
 
@@ -276,7 +276,9 @@ class Optimizer(torch.optim.Optimizer):
     ) -> tuple[Tensor, ...]:
         """`torch.autograd.grad`, computed under the loss scale and returned unscaled in float32.
         `grad_outputs` defaults to ones. With `create_graph=True` it serves a gradient penalty."""
-        scaler = self._active_scaler()
+        # Only a scaler that hears of the loop's overflows will back off from this one's.
+        own_in_use = self._awaits_first_step or self._ledger.has_had_scaled_pass()
+        scaler = self._ledger.grad_scaler() or (self._active_scaler() if own_in_use else None)
         scale = None if scaler is None else scaler._ticket(self).scale
         return self._penalties.grad(scale, outputs, inputs, grad_outputs, kwargs)
 

@@ -3,6 +3,7 @@
 It is computed under the loss scale, so unlike the rest of a loss it can overflow because of that.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,9 +21,15 @@ def _listed(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
+def _elements(t: Tensor) -> Tensor:
+    if t.layout == torch.strided:
+        return local(t)
+    return (t.coalesce() if t.is_sparse else t).values()
+
+
+@torch.no_grad()
 def _finite(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
-    present = [local(t) for t in tensors if t is not None]
-    each = [(t.to_dense() if t.is_sparse else t).isfinite().all().to(device) for t in present]
+    each = [_elements(t).isfinite().all().to(device) for t in tensors if t is not None]
     return torch.stack(each).all() if each else torch.ones((), dtype=torch.bool, device=device)
 
 
@@ -36,9 +43,9 @@ class Penalties:
         """Whether there has been one under a scale."""
         return self._overflowed is not None
 
-    def overflowed(self) -> bool:
-        """Whether one found no finite gradient for finite outputs. The scale may explain that."""
-        return self._overflowed is not None and bool(self._overflowed)
+    def explain(self, loss: float) -> bool:
+        """Whether the loss is not finite, and a lower scale may be all that it needs."""
+        return not math.isfinite(loss) and self._overflowed is not None and bool(self._overflowed)
 
     def grad(
         self,
@@ -55,12 +62,14 @@ class Penalties:
         seeds = [torch.ones_like(w) if s is None else s for w, s in zip(wide, seeds, strict=True)]
         grads = torch.autograd.grad([w * factor for w in wide], inputs, seeds, **options)
         if scale is not None:
-            trial._note(wide, grads)
+            trial._note(wide, grads, factor)
         return tuple(g if g is None else g.float() / factor for g in grads)
 
-    def _note(self, outputs: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    def _note(
+        self, outputs: Sequence[Tensor], grads: Sequence[Tensor | None], scale: Tensor | float
+    ) -> None:
         device = (outputs[0] if self._overflowed is None else self._overflowed).device
-        found = _finite(outputs, device) & ~_finite(grads, device)
+        found = _finite(outputs, device) & ~_finite(grads, device) & (scale > 1)
         self._overflowed = found if self._overflowed is None else self._overflowed | found
 
 

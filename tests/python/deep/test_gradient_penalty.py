@@ -60,6 +60,47 @@ def test_recovery_still_rolls_back_on_a_nan_that_no_scale_explains(spoiled):
     assert recovery.rollbacks == 1
 
 
+@pytest.mark.parametrize("kind", [hs.GradScaler, torch.amp.GradScaler])
+def test_under_a_grad_scaler_it_does_not_keep_a_scale_that_overflows(kind):
+    (_, opt, loss), scaler = critic(), kind("cpu")
+    for _ in range(4):
+        opt.zero_grad()
+        scaler.scale(loss()).backward()
+        scaler.step(opt)
+        scaler.update()
+    assert (opt.report.skipped, scaler.get_scale()) == (False, 32768)
+
+
+def test_a_sparse_gradient_stays_sparse():
+    table = nn.Embedding(2**40, 1, sparse=True, _weight=torch.ones(1, 1).expand(2**40, 1))
+    (found,) = critic(8.0)[1].grad(table(torch.tensor([3, 3])), table.weight)
+    assert found.coalesce().values().tolist() == [[2]]
+
+
+def test_a_loss_that_the_overflow_leaves_finite_is_still_judged():
+    """As when only the gradient's sign is used. On w², SGD diverges above lr 1."""
+    model = nn.Linear(1, 1, bias=False)
+    model.weight.data.fill_(1)
+    opt, x = hs.SGD(model.parameters(), lr=3.0), torch.ones(1).half().requires_grad_()
+
+    def loss():
+        (slope,) = opt.grad(x * 2, x)
+        assert slope.isinf()
+        return model(slope.sign()).square().sum()
+
+    assert hs.preflight(model, loss, opt, max_warmup=0).lr == 0.75
+    recovery = hs.Recovery(opt)
+    train(opt, loss, 1)
+    assert recovery._course.levels.loss == 1
+
+
+def test_preflight_names_a_nan_that_outlasts_the_scale():
+    model, opt, _ = critic()
+    x = torch.zeros(1).requires_grad_()
+    result = hs.preflight(model, lambda: model[0].bias.sum() * opt.grad(x.sqrt() * 0, x)[0], opt)
+    assert "the loss was NaN" in result.evidence
+
+
 def test_preflight_lets_it_find_its_scale():
     model, opt, loss = critic()
     assert loss().isnan()

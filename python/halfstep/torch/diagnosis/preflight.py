@@ -181,7 +181,9 @@ class _Trials:
         if twin._zero is not None:  # each rank has stepped only its own parameters
             twin._zero._sync_params()
         torch.clear_autocast_cache()
-        value = -math.inf if penalties.overflowed() else loss.item()
+        value = loss.item()
+        if twin.report.skipped and penalties.explain(value):
+            value = -math.inf
         nan = math.isnan(value)
         mine = [-math.inf if nan else value, nan, twin.report.consecutive_skips, collapsed]
         value, any_nan, skips, any_collapsed = largest_over_ranks(mine, self.group)

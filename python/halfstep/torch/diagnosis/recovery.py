@@ -187,10 +187,10 @@ class Recovery:
 
     def _take_loss(self, penalties: Penalties) -> float:
         """For each sample, and -inf if it says nothing of the weights."""
-        loss, self._loss = self._loss, None
-        if loss is None or penalties.overflowed():
+        loss, self._loss = None if self._loss is None else self._loss.item(), None
+        if loss is None or penalties.explain(loss):
             return -math.inf
-        return loss.item() / self._optimizer._stepper.journal.latest_sample_size()
+        return loss / self._optimizer._stepper.journal.latest_sample_size()
 
     def _agree(
         self, report: Report, penalties: Penalties
