@@ -66,6 +66,12 @@ def _distrust_cut_scale(records: list[Record], previous: float | None) -> None:
         records[-1] = replaced(last, SCALE, None)
 
 
+def _add(timeline: Timeline, records: list[Record], block: source.Block) -> None:
+    if block.cut_off and records:
+        _distrust_cut_scale(records, timeline.last_scale())
+    timeline.add(records, block)
+
+
 def _note_restarts(notes: Notes, timeline: Timeline, run: Run) -> None:
     if timeline.restarts == 0:
         return
@@ -127,12 +133,9 @@ def examine(
     timeline = Timeline()
     aside: defaultdict[Track, Timeline] = defaultdict(Timeline)
     for block in blocks:
-        records = reader.read(block)
-        if block.cut_off and records:
-            _distrust_cut_scale(records, timeline.last_scale())
-        timeline.add(records, block)
+        _add(timeline, reader.read(block), block)
         for track in tracks[1:]:
-            aside[track].add(track.records, block)
+            _add(aside[track], track.records, block)
             track.records = []
         on_progress()
     timeline, run, diagnosis = _first_to_fail([timeline, *aside.values()], notes)

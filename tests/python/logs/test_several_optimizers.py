@@ -75,3 +75,11 @@ def test_a_retry_in_the_same_process_is_a_restart(together):
 def test_more_than_are_told_apart_are_still_read():
     log = "".join(line(k, n, k == 3 and n > 5) for n in range(1, 60) for k in range(1, 41))
     assert outcome(log) == ("collapse", 6)
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+def test_a_last_line_cut_inside_its_scale_is_not_a_fall_to_1(cut):
+    log = "".join(line(k, n) for n in range(1, 9) for k in (1, 2)).replace("=1\n", "=131072\n")
+    for step, scale in [(9, "65536\n"), (10, "32768\n"), (11, "1")]:
+        log += line(cut, step, skipped=True).replace("=1\n", f"={scale}")
+    assert outcome(log) == ("healthy", None)
