@@ -19,7 +19,7 @@ from halfstep.torch.edit_watch import EditWatch
 from halfstep.torch.groups import Settings, check_group, settings_of, with_listed_params
 from halfstep.torch.ledger import Ledger
 from halfstep.torch.passes import scaled
-from halfstep.torch.penalty import Penalties, Tensors
+from halfstep.torch.penalty import Penalties, Tensors, scaled_grad
 from halfstep.torch.reports import Report
 from halfstep.torch.roster import Roster
 from halfstep.torch.scaler import LossScaler
@@ -280,7 +280,8 @@ class Optimizer(torch.optim.Optimizer):
         own_in_use = self._awaits_first_step or self._ledger.has_had_scaled_pass()
         scaler = self._ledger.grad_scaler() or (self._active_scaler() if own_in_use else None)
         scale = None if scaler is None else scaler._ticket(self).scale
-        return self._penalties.grad(scale, outputs, inputs, grad_outputs, kwargs)
+        watched = self._penalties if self._observers else None
+        return scaled_grad(scale, watched, outputs, inputs, grad_outputs, kwargs)
 
     def multiply_grads(self, c: float | Tensor) -> None:
         """Multiplies the next step's gradients by `c`, such as 1 / sample size, in the step."""

@@ -47,25 +47,7 @@ class Penalties:
         """Whether the loss is not finite, and a lower scale may be all that it needs."""
         return not math.isfinite(loss) and self._overflowed is not None and bool(self._overflowed)
 
-    def grad(
-        self,
-        scale: Tensor | None,
-        outputs: Tensors,
-        inputs: Tensors,
-        grad_outputs: Tensors | None,
-        options: dict[str, Any],
-    ) -> tuple[Tensor, ...]:
-        trial, trial_scale = _trial.get() or (self, None)
-        factor = 1.0 if scale is None else scale if trial_scale is None else trial_scale
-        wide = [output.float() for output in _listed(outputs)]
-        seeds = [None] * len(wide) if grad_outputs is None else _listed(grad_outputs)
-        seeds = [torch.ones_like(w) if s is None else s for w, s in zip(wide, seeds, strict=True)]
-        grads = torch.autograd.grad([w * factor for w in wide], inputs, seeds, **options)
-        if scale is not None:
-            trial._note(wide, grads, factor)
-        return tuple(g if g is None else g.float() / factor for g in grads)
-
-    def _note(
+    def note(
         self, outputs: Sequence[Tensor], grads: Sequence[Tensor | None], scale: Tensor | float
     ) -> None:
         device = (outputs[0] if self._overflowed is None else self._overflowed).device
@@ -85,3 +67,25 @@ def on_trial(scale: float) -> Iterator[Penalties]:
         yield penalties
     finally:
         _trial.reset(token)
+
+
+def scaled_grad(
+    scale: Tensor | float | None,
+    watched: Penalties | None,
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Tensors | None,
+    options: dict[str, Any],
+) -> tuple[Tensor, ...]:
+    """Looking for an overflow costs two passes, so it is done only for a watcher or a trial."""
+    if scale is None:
+        watched, scale = None, 1.0
+    elif (trial := _trial.get()) is not None:
+        watched, scale = trial
+    wide = [output.float() for output in _listed(outputs)]
+    seeds = [None] * len(wide) if grad_outputs is None else _listed(grad_outputs)
+    seeds = [torch.ones_like(w) if s is None else s for w, s in zip(wide, seeds, strict=True)]
+    grads = torch.autograd.grad([w * scale for w in wide], inputs, seeds, **options)
+    if watched is not None:
+        watched.note(wide, grads, scale)
+    return tuple(g if g is None else g.float() / scale for g in grads)
