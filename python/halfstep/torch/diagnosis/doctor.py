@@ -190,7 +190,8 @@ class Doctor:
         if finding is None:
             return 0
         if not (self._current and self.finding and self.finding.cause == finding.cause):
-            quiet = self._good_updates == 0 and finding.scale_helps
+            # A scaler that can still come down needs no help.
+            quiet = finding.scale_helps and (self._good_updates == 0 or not report.at_floor)
             logger.log(logging.DEBUG if quiet else logging.WARNING, "halfstep: %s", finding)
         self.finding, self._current = finding, True
         if finding.cause in _NO_SCALE_HELPS:

@@ -1,7 +1,9 @@
 """How bad one step was, as all ranks see it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from halfstep.core.history import History
 
@@ -18,6 +20,13 @@ class JudgedStep:
     trouble: str  # words for it, if it is bad
     overflowed: bool  # under a loss scale, and a lower one may be all that it needs
     masked: bool  # the loss was NaN and the gradients finite, as where every label is masked
+
+
+def is_swing(before: float, steps: Sequence[JudgedStep]) -> bool:
+    """Whether these bad steps came on smoothly, from a badness of `before`. So does the loss of a
+    GAN's player, which comes back by itself. A few skips among them are the scaler's own."""
+    seen = [step.badness for step in steps if step.badness < math.inf]
+    return 2 * len(seen) > len(steps) and all(b - a < 1 for a, b in pairwise([before, *seen]))
 
 
 def judge(

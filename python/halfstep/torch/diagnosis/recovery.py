@@ -25,7 +25,7 @@ from halfstep.torch.step.run_state import RECOVERY_KEY, Observer
 
 from .clean_buffers import CleanBuffers
 from .course import Course
-from .judged_step import JudgedStep, judge
+from .judged_step import JudgedStep, is_swing, judge
 from .loads import ReplacedBuffers, Rewrites, hook_loads
 from .snapshot import Snapshot
 from .stopping import collapse
@@ -35,6 +35,7 @@ logger = logging.getLogger("halfstep")
 
 # Bad steps in a row. If one batch in ten is bad, chance gives so many once in 10^9 steps.
 _PATIENCE = 9
+_SWING_PATIENCE = 45
 _BACKOFFS = 3  # that the restored loss scale may need before a rollback can be tested
 
 
@@ -175,6 +176,7 @@ class Recovery:
         self._candidate: _Point | None = None
         self._undo: _Undo | None = None
         self._since_kept = 0
+        self._good_badness = 0.0  # of the last good step
         self._moved = False  # an update has been applied since the trusted state was in place
         self._end_trouble()
 
@@ -289,7 +291,8 @@ class Recovery:
         elif self._moved:  # Before the first update, no rollback could help.
             self._bad_steps.append(step)
             count = len(self._bad_steps)
-            patience = max(_PATIENCE, 2 * self._course.longest) + self._course.unsettled
+            least = _SWING_PATIENCE if is_swing(self._good_badness, self._bad_steps) else _PATIENCE
+            patience = max(least, 2 * self._course.longest) + self._course.unsettled
             last_chance = self._run.log.collapse is not None and not self._blames_data
             if count >= patience or last_chance:
                 self._roll_back(step, f"{step.trouble} ({count} bad steps in a row)")
@@ -298,6 +301,7 @@ class Recovery:
         assert self._trusted is not None
         course = self._course
         course.add(step.loss, step.norm)
+        self._good_badness = step.badness
         self._end_trouble()
         if course.unsettled and self._run.lr_factor >= course.lr_limit:
             course.calm += 1

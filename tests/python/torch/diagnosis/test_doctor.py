@@ -115,15 +115,18 @@ def test_clipping_before_the_step_does_not_hide_an_explosion():
     assert caught.value.diagnosis.cause == "gradient-explosion"
 
 
-def test_one_gradient_of_minus_infinity_is_not_taken_for_a_mask():
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_a_scale_that_is_too_high_is_found_and_warned_of_if_it_cannot_fall(is_stuck, caplog):
     model = torch.nn.Linear(4, 1).half()
-    optimizer = hs.AdamW(model.parameters(), scaler=hs.LossScaler(1024))
+    scaler = hs.LossScaler(1024, min_scale=1024 if is_stuck else 1)
+    optimizer = hs.AdamW(model.parameters(), scaler=scaler)
     doctor = hs.Doctor(model, optimizer)
-    for weight in [1] * 3 + [-512] * 3:
+    for weight in [1] * 3 + [-512] * 3:  # One gradient of -inf must not be taken for a mask.
         optimizer.backward(model(torch.ones(1, 4).half()).float().sum() * weight)
         optimizer.step()
         optimizer.zero_grad()
     assert doctor.finding.cause == "scale-too-high"
+    assert ("scale-too-high" in caplog.text) == is_stuck
 
 
 def test_a_run_whose_scale_settles_again_goes_on():

@@ -69,17 +69,25 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 5))]
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 128))]
 )
-def test_a_healthy_run_raises_no_alarm_and_changes_no_bit(name, seed):
-    watchers = []
+def test_a_healthy_run_raises_no_alarm_and_changes_no_bit(name, seed, caplog):
+    watchers, skips = [], []
 
     def watch(model, optimizer):
         watchers.append((hs.Doctor(model, optimizer), hs.Recovery(optimizer, model, interval=10)))
+        optimizer.register_step_post_hook(
+            lambda *_: skips.append(optimizer.report.consecutive_skips)
+        )
         return optimizer
 
     torch.manual_seed(seed)
     watched = RUNS[name](watch).state_dict()
-    assert all(doctor.finding is None and not recovery.rollbacks for doctor, recovery in watchers)
+    assert not [each.message for each in caplog.records if each.module in ("doctor", "recovery")]
+    for doctor, recovery in watchers:
+        assert not recovery.rollbacks
+        if doctor.finding is not None:  # It keeps the true cause of three overflows in a row.
+            assert doctor.finding.cause == "scale-too-high"
+            assert max(skips) >= 3
     torch.manual_seed(seed)
     assert_same(watched, RUNS[name](lambda model, optimizer: optimizer).state_dict())

@@ -80,6 +80,20 @@ def test_a_lasting_leap_in_the_loss_rolls_back():
     assert recovery.lr_factor < 0.5
 
 
+@pytest.mark.parametrize(("top", "rolls_back"), [(25, False), (60, True)])
+def test_a_smooth_swing_of_the_loss_gets_longer_to_pass(top, rolls_back, caplog):
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = hs.AdamW([weight], lr=1e-6)
+    hs.Recovery(optimizer, interval=5)
+    rise = [1.0 + 0.4 * n for n in range(1, 7)]
+    for loss in [1.0] * 80 + rise + rise[-1:] * top + rise[::-1] + [1.0] * 5:
+        optimizer.backward(weight.sum() + loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert ("(45 bad steps in a row). Rolled back" in caplog.text) == rolls_back
+    assert ("Rolled back" in caplog.text) == rolls_back
+
+
 def test_a_lasting_leap_in_the_norm_rolls_back_where_the_loss_is_not_seen():
     case, optimizer, recovery, _ = started("mlp", torch.float32)
     case.model[4].weight.data *= 1e3
