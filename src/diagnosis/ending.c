@@ -2,44 +2,12 @@
 
 #include <math.h>
 
-#include "diagnosis/record.h"
 #include "diagnosis/rise.h"
 
 #define HUGE_LOSS 1e6
 #define TINY_LOSS 1e-10
 #define HUGE_NORM 1e9    /* even for one that is logged with its loss scale */
 #define ABSURD_LOSS 1e20 /* beyond even a squared error in raw units */
-
-static void append(curve *values, point next, double span)
-{
-    const double since =
-        values->count ? next.step - values->readings[values->count - 1].at.step : 0;
-    values->is_of_means =
-        (values->is_of_means || values->count == 1) && span >= 500.0 && since > 0.0;
-    values->readings[values->count++] =
-        (reading){.at = next, .steps = fmax(fmax(span, since), 1.0)};
-}
-
-void halfstep_course_add(course *past, const halfstep_record *record)
-{
-    const double span = span_of(record);
-    const bool skipped = is_all_skipped(record);
-    past->step = step_after(past->step, record);
-
-    /* A skipped step has a loss like any other, but its norm may be an earlier step's. */
-    const bool has_norm = !skipped && norm_is_ordinary(record);
-    if (has_norm)
-        append(&past->norms, (point){past->step, record->grad_norm, record->tag}, span);
-
-    const point loss = {past->step, record->loss, record->tag};
-    if (loss_is_ordinary(record))
-        append(&past->losses, loss, span);
-    /* A policy's loss is 0 at times, and a sum in fp16 infinite, beside gradients that are right.
-     * A scaler that is coming down may spoil the first losses. */
-    const bool is_excused = has_norm || (skipped && past->losses.count == 0);
-    if (loss_is_ordinary(record) || (has(record, HALFSTEP_HAS_LOSS) && !is_excused))
-        past->last[past->loss_count++ % ENDING_LOSSES] = loss;
-}
 
 typedef struct window {
     size_t length;
@@ -212,6 +180,26 @@ static rise if_recent(const curve *norms, rise norm, double step)
     return is_recent ? norm : (rise){.certainty = RISE_NONE};
 }
 
+/* A curriculum, or a term that is phased in, raises a loss too. But it takes back little of what
+ * the run has gained, and does not overshoot as a blow-up does. */
+static bool is_mild(const curve *losses, rise found)
+{
+    if (found.certainty == RISE_NONE || !is_positive_loss(losses))
+        return false;
+    const size_t quarter = (found.risen.end - found.risen.first) / 4;
+    const stretch last = stretch_before(losses->count, quarter > 3 ? quarter : 3);
+    const double low = halfstep_curve_mean(losses, found.base);
+    const double high = fmax(low + found.size, halfstep_curve_mean(losses, last));
+    const stretch first = {0, 1 + losses->count / 300};
+    const double start = halfstep_curve_value(losses, halfstep_curve_mean(losses, first));
+    const double base = halfstep_curve_value(losses, low);
+    const reading *peak = &losses->readings[found.peak];
+    const double sigma = halfstep_curve_scatter(losses, found.risen).sigma;
+    return high - low < log(30.0) && peak->height - high < log(1.5) + 4.0 * sigma &&
+           halfstep_curve_value(losses, high) - base < 0.25 * (start - base) &&
+           peak->at.value < start;
+}
+
 static ending find_rises(const course *past, bool failed)
 {
     const curve *losses = &past->losses, *norms = &past->norms;
@@ -223,7 +211,10 @@ static ending find_rises(const course *past, bool failed)
     const certainty alone = certainty_alone(past, norm);
     if (alone == RISE_NONE)
         norm = if_recent(norms, norm, onset);
-    found.has_diverged = alone == RISE_PROVED || has_diverged(loss, norm, failed);
+    if (!failed && is_mild(losses, loss))
+        found.has_diverged = alone == RISE_PROVED && is_sudden(norms, norm);
+    else
+        found.has_diverged = alone == RISE_PROVED || has_diverged(loss, norm, failed);
     if (found.has_diverged && norm.certainty == RISE_NONE) {
         /* The norm may have leapt with the loss, and calmed since. */
         const curve early = until(*norms, onset);

@@ -6,21 +6,7 @@
 #ifndef HALFSTEP_DIAGNOSIS_ENDING_H
 #define HALFSTEP_DIAGNOSIS_ENDING_H
 
-#include "diagnosis/curve.h"
-#include "halfstep.h"
-
-enum { ENDING_LOSSES = 12 };
-
-typedef struct course {
-    curve losses, norms; /* those that are finite and not 0 */
-    /* The latest losses of any value, in a ring. */
-    point last[ENDING_LOSSES];
-    size_t loss_count;
-    double step;
-} course;
-
-/* Adds a record that has been checked. Each curve must have room for it. */
-void halfstep_course_add(course *past, const halfstep_record *record);
+#include "diagnosis/course.h"
 
 typedef enum lapse_kind {
     LAPSE_NONE,

@@ -269,7 +269,7 @@ static void describe_doubt(halfstep_diagnosis *result, const run *state, const s
         describe_collapse(result, state);
         break;
     case DOUBT_SHARE:
-        describe_share(result, unclear, &state->share);
+        describe_share(result, unclear, found->share);
         break;
     case DOUBT_LOW_SCALE:
         conclude(result, unclear, state->step);
@@ -304,7 +304,7 @@ static void describe(halfstep_diagnosis *result, const run *state, course *whole
         cite(result, low->first.tag);
         cite(result, state->last_good.tag);
     } else if (found.skipping) {
-        describe_share(result, HALFSTEP_VERDICT_SKIPPING, &state->share);
+        describe_share(result, HALFSTEP_VERDICT_SKIPPING, found.share);
     } else {
         describe_doubt(result, state, &found);
     }

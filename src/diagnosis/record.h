@@ -17,6 +17,20 @@ static inline bool norm_is_finite(const halfstep_record *record)
     return has(record, HALFSTEP_HAS_GRAD_NORM) && isfinite(record->grad_norm);
 }
 
+static inline bool norm_is_nonfinite(const halfstep_record *record)
+{
+    return has(record, HALFSTEP_HAS_GRAD_NORM) && !isfinite(record->grad_norm);
+}
+
+/* Trainers print 0 or nothing in place of a NaN loss. A loss summed in fp16 can be infinite while
+ * its gradients are right. */
+static inline bool loss_is_nan(const halfstep_record *record)
+{
+    if (!has(record, HALFSTEP_HAS_LOSS) || record->loss == 0.0)
+        return norm_is_nonfinite(record);
+    return isnan(record->loss) || (isinf(record->loss) && !norm_is_finite(record));
+}
+
 /* Only a finite value that is not 0 has a level. */
 static inline bool loss_is_ordinary(const halfstep_record *record)
 {

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-enum { FOOT_READINGS = 15 };
+enum { FOOT_READINGS = 15, BLOCKS = 40, SHORTEST_BLOCK = 4 };
 
 static void keep_best(trial *best, trial next)
 {
@@ -53,6 +53,16 @@ static size_t crossing(const curve *values, stretch base, double margin, double 
     return first;
 }
 
+static size_t peak_from(const curve *values, size_t first)
+{
+    size_t peak = first;
+    for (size_t i = first; i < values->count; i++) {
+        if (values->readings[i].height > values->readings[peak].height)
+            peak = i;
+    }
+    return peak;
+}
+
 /* The base that shows a rise best may lie partway up it, so this follows it down to its foot. */
 static rise followed_down(const curve *values, trial best)
 {
@@ -73,11 +83,7 @@ static rise followed_down(const curve *values, trial best)
         first = earlier;
     }
     found.risen = (stretch){first, values->count};
-    found.peak = first;
-    for (size_t i = first; i < values->count; i++) {
-        if (values->readings[i].height > values->readings[found.peak].height)
-            found.peak = i;
-    }
+    found.peak = peak_from(values, first);
     return found;
 }
 
@@ -114,7 +120,7 @@ static size_t next_length(size_t length, size_t count)
     return length + 1 + (length < count - length ? length : count - length) / 12;
 }
 
-rise halfstep_find_rise(const curve *values)
+static rise rise_of_readings(const curve *values)
 {
     trial best = {.margin = 0.0};
     for (size_t length = 1; length < values->count; length = next_length(length, values->count)) {
@@ -147,4 +153,52 @@ rise halfstep_find_rise(const curve *values)
     if (values->is_signed && found.certainty == RISE_LIKELY && stretch_length(found.risen) > 12.0)
         found.certainty = RISE_NONE;
     return found;
+}
+
+/* Of a curve cut into BLOCKS even parts. */
+static stretch readings_in(const curve *values, stretch blocks)
+{
+    return (stretch){values->count * blocks.first / BLOCKS, values->count * blocks.end / BLOCKS};
+}
+
+static double gap(const curve *values, stretch low, stretch high)
+{
+    return halfstep_curve_mean(values, high) - halfstep_curve_mean(values, low);
+}
+
+/* Spikes that keep coming hardly move a mean of logarithms, but lift the means that a log of
+ * epochs would show. A rise of the level alone is left to the readings, which show its noise. */
+static rise rise_of_means(const curve *values)
+{
+    reading blocks[BLOCKS + 1] = {0};
+    curve means = {.readings = blocks, .count = BLOCKS, .is_loss = true};
+    for (size_t block = 0; block < BLOCKS; block++) {
+        const stretch part = readings_in(values, (stretch){block, block + 1});
+        blocks[block].at.step = values->readings[part.end - 1].at.step;
+        for (size_t i = part.first; i < part.end; i++) {
+            blocks[block].at.value += values->readings[i].at.value / stretch_length(part);
+            blocks[block].steps += values->readings[i].steps;
+        }
+    }
+    halfstep_curve_measure(&means);
+    const rise found = rise_of_readings(&means);
+    if (stretch_length(found.risen) < 4.0) /* one or two spikes, which the readings judge */
+        return (rise){.certainty = RISE_NONE};
+    const stretch base = readings_in(values, found.base), risen = readings_in(values, found.risen);
+    const double of_spikes = gap(&means, found.base, found.risen) - gap(values, base, risen);
+    return (rise){.certainty = of_spikes > log(1.5) ? found.certainty : RISE_NONE,
+                  .base = base,
+                  .risen = risen,
+                  .peak = peak_from(values, risen.first),
+                  .size = found.size};
+}
+
+rise halfstep_find_rise(const curve *values)
+{
+    const rise found = rise_of_readings(values);
+    if (found.certainty == RISE_PROVED || !is_positive_loss(values) ||
+        values->count < (size_t)BLOCKS * SHORTEST_BLOCK)
+        return found;
+    const rise of_means = rise_of_means(values);
+    return of_means.certainty > found.certainty ? of_means : found;
 }

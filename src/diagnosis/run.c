@@ -9,20 +9,6 @@ enum {
     CALIBRATION_STEPS = 64 /* in which a scaler may still be coming down from the top */
 };
 
-static bool norm_is_nonfinite(const halfstep_record *record)
-{
-    return has(record, HALFSTEP_HAS_GRAD_NORM) && !isfinite(record->grad_norm);
-}
-
-/* Trainers print 0 or nothing in place of a NaN loss. A loss summed in fp16 can be infinite while
- * its gradients are right. */
-static bool loss_is_nan(const halfstep_record *record)
-{
-    if (!has(record, HALFSTEP_HAS_LOSS) || record->loss == 0.0)
-        return norm_is_nonfinite(record);
-    return isnan(record->loss) || (isinf(record->loss) && !norm_is_finite(record));
-}
-
 static void lengthen(streak *series, double length, point first, point last)
 {
     if (series->length == 0.0)

@@ -25,7 +25,8 @@ static bool loss_stays_nan(const run *state)
     const double steps = state->nan_losses.last.step - state->nan_losses.first.step;
     if (state->skips.length > 0.0)
         return fmax(losses, is_shown ? fmax(state->skips.length, steps) : 0.0) >= 5.0;
-    if (!state->has_scaler && (state->fast.loss.count > 0 || is_shown))
+    const bool has_recovered_before = state->share.bursts >= 4.0;
+    if (!state->has_scaler && !has_recovered_before && (state->fast.loss.count > 0 || is_shown))
         return true;
     return losses >= (is_shown ? 2.0 : 3.0);
 }
@@ -90,11 +91,15 @@ static bool relapsed(const run *state, double units)
            fmin(loss->level, halfstep_trend_now(loss)) - state->best_loss >= rise;
 }
 
-static bool skipping(const run *state)
+static bool is_sample(const skip_share *share)
 {
-    const skip_share *share = &state->share;
+    return share->first.value != 0.0;
+}
+
+static bool skipping(const run *state, const skip_share *share)
+{
     double part = halfstep_skip_share_of(share);
-    bool sampled = share->first.value != 0.0;
+    bool sampled = is_sample(share);
     /* A scaler's skips come in bursts of their own, as it searches for the scale. */
     bool plain = !state->has_scaler && !sampled && share->bursts >= 2.0 && share->skips >= 5.0;
     /* In a sparse log, each record stands for many steps. */
@@ -119,7 +124,15 @@ static bool ends_in_skips(const run *state, bool has_ended)
     return state->calibrated && skips >= 4.0;
 }
 
-static doubt find_doubt(const run *state, bool has_ended)
+/* A sample seldom catches even one of a healthy run's skips. */
+static bool skips_often(const skip_share *share)
+{
+    const double part = halfstep_skip_share_of(share);
+    return (share->bursts >= 4.0 && part >= 0.3) ||
+           (is_sample(share) && share->bursts >= 3.0 && share->skips >= 4.0 && part >= 0.15);
+}
+
+static doubt find_doubt(const run *state, const skip_share *share, bool has_ended)
 {
     /* Under a scaler that is coming down, or beside a counter of skips, a NaN norm is expected. */
     bool norms_explained =
@@ -133,7 +146,7 @@ static doubt find_doubt(const run *state, bool has_ended)
         return DOUBT_NAN_NORMS;
     if (state->has_scale && state->scale < 1.0)
         return DOUBT_LOW_SCALE;
-    if (state->share.bursts >= 4.0 && halfstep_skip_share_of(&state->share) >= 0.3)
+    if (skips_often(share))
         return DOUBT_SHARE;
     return !has_ended && relapsed(state, 0.4) ? DOUBT_RELAPSE : DOUBT_NONE;
 }
@@ -149,7 +162,10 @@ symptoms halfstep_symptoms(const run *state, course *whole)
         found.relapsed = relapsed(state, 0.6);
     }
     found.low_scale = state->low_scales.length >= (state->scale < 0.25 ? 1.0 : 2.0);
-    found.skipping = skipping(state);
-    found.doubt = find_doubt(state, whole != NULL);
+    const bool is_hidden =
+        whole && state->has_scaler && !whole->counts_skips && !skipping(state, &state->share);
+    found.share = is_hidden ? &whole->sample : &state->share;
+    found.skipping = skipping(state, found.share);
+    found.doubt = find_doubt(state, found.share, whole != NULL);
     return found;
 }

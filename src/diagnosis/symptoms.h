@@ -23,6 +23,7 @@ typedef struct symptoms {
     bool collapsed, nan_loss, low_scale, skipping;
     doubt doubt;
     ending ended; /* in place of `blown_up` and `relapsed`, where the whole course is known */
+    const skip_share *share; /* that `skipping` and DOUBT_SHARE rest on */
 } symptoms;
 
 /* `whole` is the course of a run that has ended, or NULL for a live one. */

@@ -4,7 +4,7 @@ import math
 import re
 
 from halfstep.log_doctor.entry import Entry
-from halfstep.log_doctor.run import Record
+from halfstep.log_doctor.record import Record
 
 _ROUNDING = 0.001  # of fairseq's means
 _FP16_SCALE = re.compile(r"(?i)fp16[ _](?:grad|loss)[ _]scale")

@@ -43,6 +43,7 @@ class Entry:
     lr: float | None = None
     accuracy: float | None = None  # a share or a percentage
     cross_entropy: float | None = None  # in nats, where the log shows that its loss is one
+    term_weight: float | None = None  # of one term of the loss, which a schedule may raise
     exact_zeros: tuple[str, ...] = ("lr", "grad_norm")  # of which a 0 is not a rounded value
     skipped: int | None = None  # of this step, or of those since the last such line
     skipped_so_far: int | None = None

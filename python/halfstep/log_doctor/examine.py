@@ -145,7 +145,7 @@ def _doubt_of_last_line(main: Judged, judged: list[Judged]) -> Diagnosis | None:
 def _doubt_of_series(each: Judged) -> Diagnosis | None:
     """The loss of a healthy run falls, unless it is a GAN's."""
     first = each.track.first
-    if each.diagnosis.verdict != "healthy" or first.discriminator_loss is not None:
+    if each.diagnosis.verdict != "healthy" or each.run.is_gan:
         return None
     has_steps = first.counter != "epoch" and not each.track.has_counted_steps
     series = each.run.series()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from halfstep.core.history import Diagnosis
 from halfstep.log_doctor.problems import LossLines
-from halfstep.log_doctor.run import Record
+from halfstep.log_doctor.record import Record
 
 _WORST_FIRST = ("diverged", "collapse", "nan-loss", "low-scale", "skipping", "unclear", "healthy")
 

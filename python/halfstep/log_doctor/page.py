@@ -6,7 +6,7 @@ from halfstep.log_doctor import report
 from halfstep.log_doctor.advice import MEANINGS
 from halfstep.log_doctor.findings import Findings
 from halfstep.log_doctor.plot import plot
-from halfstep.log_doctor.run import Record
+from halfstep.log_doctor.record import Record
 
 _HEAD = """<!doctype html>
 <html lang="en">

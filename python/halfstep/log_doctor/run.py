@@ -1,79 +1,15 @@
 """The records of one run, on their way into the C library's history."""
 
-import math
-import operator
 from collections import deque
-from dataclasses import dataclass
-from itertools import compress, groupby
 
 from halfstep.core.history import Diagnosis, History, fields_of
-from halfstep.log_doctor.entry import Entry
+from halfstep.log_doctor.excuses import judged_with_excuses
 from halfstep.log_doctor.problems import MAX_POINTS
-
-_MAX_QUOTE = 1000
-_UNPROVED = ("healthy", "unclear")
-_MEASURES = ("loss", "grad_norm", "loss_scale", "sample_size", "lr")
-_OF_LEARNING = ("epoch", "accuracy", "cross_entropy", "exact_zeros")
-_copied = operator.attrgetter(*_MEASURES, "skipped", "stopped", "nearby_step", *_OF_LEARNING)
-
-
-@dataclass(slots=True)
-class Record:
-    """It covers `span` steps, of which `skipped` were skipped. `History.add` has the rest."""
-
-    tag: int
-    line: int
-    text: str
-    step: int | None
-    loss: float | None
-    grad_norm: float | None
-    loss_scale: float | None
-    sample_size: float | None
-    lr: float | None
-    skipped: int | None
-    gave_up: bool
-    nearby_step: int | None
-    epoch: float | None
-    accuracy: float | None
-    cross_entropy: float | None
-    exact_zeros: tuple[str, ...]
-    span: int = 1
-
-    @staticmethod
-    def of(entry: Entry, step: int | None) -> "Record":
-        return Record(entry.tag, entry.line, entry.text[:_MAX_QUOTE], step, *_copied(entry))
-
-    def join(self, other: "Record", newer_wins: bool = False, nan_wins: bool = True) -> None:
-        """Takes in another line of the same step."""
-        for name in _MEASURES:
-            old, new = getattr(self, name), getattr(other, name)
-            if new is None:
-                continue
-            differs = old is not None and math.isfinite(old) != math.isfinite(new)
-            if old is None or (math.isfinite(new) != nan_wins if differs else newer_wins):
-                setattr(self, name, new)
-                if name == "loss" and not self.skipped:
-                    self.tag, self.line, self.text = other.tag, other.line, other.text
-                    self.accuracy, self.cross_entropy = other.accuracy, other.cross_entropy
-        if other.skipped is not None and (self.skipped is None or other.skipped > self.skipped):
-            self.skipped, self.span = other.skipped, other.span
-        self.gave_up |= other.gave_up
+from halfstep.log_doctor.record import Record
 
 
 def _in_order(*records: Record) -> list[Record]:
     return [record for _, record in sorted({record.tag: record for record in records}.items())]
-
-
-def _at_last_rate(series: list[Record]) -> list[Record]:
-    """If the learning rate has come back up from a trough, the records at about its last value or
-    above. A loss follows such a rate, so only these are fit to compare with the last."""
-    rates = [math.nan]
-    for record in series:
-        rates.append(rates[-1] if record.lr is None else record.lr)
-    is_high = [lr >= 0.5 * rates[-1] for lr in rates[1:]]
-    phases = [(high, len(list(group))) for high, group in groupby(is_high)]
-    has_returned = any(high and length >= 3 for high, length in phases[:-2])
-    return list(compress(series, is_high)) if has_returned else []
 
 
 class _Sample:
@@ -97,9 +33,10 @@ class _Sample:
 class Run:
     """The records between two restarts, with those that the restart kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_gan: bool = False) -> None:
+        self.is_gan = is_gan
         self.count = self.losses = 0
-        self.has_measures = self.has_steps = self.has_scale = self.stopped = False
+        self.has_measures = self.has_steps = self.stopped = False
         # Of its own lines: not those that it inherited, nor other lines' messages.
         self.first_line = self.last_line = 0
         self.first_step = self.last_step = -1
@@ -140,7 +77,6 @@ class Run:
         self.losses += record.loss is not None
         self.has_measures |= record.loss is not None or record.grad_norm is not None
         self.has_steps |= record.step is not None
-        self.has_scale |= record.loss_scale is not None
         self.stopped = record.gave_up
         self._all.add(record)
         if record.skipped:
@@ -156,24 +92,9 @@ class Run:
     def _judged(self) -> tuple[Diagnosis, tuple[int, ...]]:
         self.close()
         if self._verdict is None:
-            series = self.series()
-            self._verdict = self._history.diagnose_ended(series)
-            if self._verdict[0].verdict != "healthy" and (alike := _at_last_rate(series)):
-                cyclic = self._history.diagnose_ended(alike)
-                self._verdict = cyclic if cyclic[0].verdict == "healthy" else self._verdict
-            hides_skips = self.has_scale and self.interval > 1 and not self._skips.records
-            if hides_skips and self._verdict[0].verdict in _UNPROVED:
-                sampled = self._judged_without_scale()
-                self._verdict = sampled if sampled[0].verdict == "skipping" else self._verdict
+            judge = self._history.diagnose_ended
+            self._verdict = judged_with_excuses(self.series(), judge, self.is_gan)
         return self._verdict
-
-    def _judged_without_scale(self) -> tuple[Diagnosis, tuple[int, ...]]:
-        """A scale grows back between two records, and so hides most of the skips that a log does
-        not count. Without it, the records are judged as a sample of the steps."""
-        history = History()
-        for each in self._all.records:
-            history.add(each.step, each.loss, each.grad_norm, skipped=each.skipped, tag=each.tag)
-        return history.diagnose_ended([])
 
     def diagnose(self) -> Diagnosis:
         return self._judged()[0]
@@ -197,7 +118,7 @@ class Run:
     def resumed_at(self, step: int) -> "Run":
         """A run with this one's records from before the step."""
         self.close()
-        run = Run()
+        run = Run(self.is_gan)
         records = [] if self.thinned else self._all.records
         kept = [i for i, each in enumerate(records) if each.step is not None and each.step < step]
         for record in records[: kept[-1] + 1] if kept else []:

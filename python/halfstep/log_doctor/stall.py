@@ -10,7 +10,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from halfstep.core.history import Diagnosis
-from halfstep.log_doctor.run import Record
+from halfstep.log_doctor.record import Record
 
 _ADVICE = (
     "Check that the model can fit one small batch. If it cannot, check the labels, that the loss "

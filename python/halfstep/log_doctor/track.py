@@ -8,7 +8,8 @@ from halfstep.log_doctor.corrections import Corrections, undo_partial_mean
 from halfstep.log_doctor.echoes import OverflowEchoes
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import LogError
-from halfstep.log_doctor.run import Record, Run
+from halfstep.log_doctor.record import Record
+from halfstep.log_doctor.run import Run
 from halfstep.log_doctor.steps import StepCount
 from halfstep.log_doctor.trainers import Trainer
 
@@ -26,7 +27,7 @@ class Track:
         self.first = first  # which says what kind of line this is
         self.name = first.run or first.engine
         self.label = first.label
-        self.run = Run()
+        self.run = Run(is_gan=first.discriminator_loss is not None)
         self.count = StepCount()
         self.lines = self.restarts = 0
         self.has_counted_steps = False
@@ -257,7 +258,7 @@ class Track:
         taken = self._take_next_attempt()
         self._place_waiting(None)
         old, self.restarts = self.run, self.restarts + 1
-        self.run = old.resumed_at(step) if self.restarts <= _MAX_REPLAYS else Run()
+        self.run = old.resumed_at(step) if self.restarts <= _MAX_REPLAYS else Run(old.is_gan)
         self._on_end(self, old)
         self._waiting = taken
         self._recent.clear()

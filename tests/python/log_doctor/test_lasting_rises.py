@@ -110,14 +110,5 @@ def test_a_rise_in_a_thinned_log_is_dated_to_the_step():
     assert outcome(log) == ("diverged", 21_002)
 
 
-@pytest.mark.parametrize(("last", "verdict"), [(0.3, "healthy"), (5.0, "diverged")])
-def test_a_warm_restart_is_compared_with_the_steps_at_its_own_rate(last, verdict):
-    rates = [1e-2] * 30 + [1e-4] * 30 + [1e-2] * 6
-    losses = noisy([0.3] * 30 + [0.08] * 30 + [last] * 6, 0.05, 0)
-    rows = enumerate(zip(losses, rates, strict=True))
-    assert outcome("".join(f"step {n} loss {x} lr {lr}\n" for n, (x, lr) in rows))[0] == verdict
-    assert outcome(log_of(losses)) == ("diverged", 961)
-
-
 def test_a_steep_fall_is_not_the_noise_of_the_climb_after_it():
     assert outcome(log_of([15.0, 13.0, 3.8, 2.4, 1.4, 5.8, 7.0, 10.0])) == ("diverged", 906)

@@ -23,7 +23,7 @@ MEASURES = ("loss", "grad_norm", "loss_scale")
 _MAX_STEP = 10**15
 _MAX_PERPLEXITY = 1e9  # far beyond any vocabulary, so a logarithm would only hide the blow-up
 # These only say whether the loss's level is a good one.
-WITNESSES = ("accuracy", "error_rate", "cross_entropy")
+WITNESSES = ("accuracy", "error_rate", "cross_entropy", "term_weight")
 _REALS = ("grad_norm", "loss_scale", "sample_size", "lr", "epoch", "discriminator_loss", *WITNESSES)
 _PERPLEXITY = ("ppl", "perplexity")
 _CROSS_ENTROPY = {"lm", "mlm", "ce", "xent", "softmax", "crossentropy", "cross"}
@@ -144,6 +144,7 @@ def lay_out(fields: Sequence[Field], trainer: Trainer) -> Layout:
     else:
         best = {role: each for role, each in best.items() if each.meaning.rank < WEAK}
         best.pop("accuracy", None)
+        best.pop("term_weight", None)
     if trainer is HALFSTEP or trainer.omits_nan_loss:  # one kind of line, with or without a loss
         layout.series = "" if trainer is HALFSTEP else "loss"
 

@@ -30,6 +30,10 @@ _GAN_TERM = re.compile(r"(?:err)?[DG](?:_[A-Za-z]\w*)?")
 _WHOLE_LOSS = re.compile(
     r"(?:loss|losses) (total )?loss(?: mean)?|loss per (?:sample|token|word|frame|batch|step)"
 )
+_TERM_WEIGHT = re.compile(
+    r"(?:\w+ )+(?:weight|w)|(?:\w+ )*(?:beta|lambda|coef\w*|anneal\w*)"
+    r"|(?:lambda|beta|anneal\w*) \w+"
+)
 _FILLER = TRAINING | {"metrics", "current", "cur", "curr", "amp", "fp", "value", "optim"}
 _FILLER |= {"halfstep"}
 # Each role's usual names, best first, without their separators. Those after "|" are weak.
@@ -84,6 +88,8 @@ def meaning(name: str) -> Meaning | None:
         return _EXACT[joined]
     if is_loss and (whole := _WHOLE_LOSS.fullmatch(" ".join(words))):
         return Meaning("loss", 90 + (not whole[1]))
+    if _TERM_WEIGHT.fullmatch(" ".join(words)) and not name[-1].isdigit():
+        return Meaning("term_weight", "kl" not in joined)
     if SETTINGS.intersection(words) or (is_loss and words[-1] in ("num", "count")):
         return None
     if HELD_OUT.intersection(words) or joined.startswith(("valloss", "validloss", "testloss")):
