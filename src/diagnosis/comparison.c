@@ -61,9 +61,7 @@ static ratios least_ratios(const curve *values, double from, double to)
         return (ratios){1.5, 20.0};
     if (sqrt(from * to) >= 0.5)
         return (ratios){1.2, 1.45};
-    /* A small loss wanders further than its noise shows, and one that is still far below its first
-     * value has lost little of what the run has gained. */
-    return (ratios){1.3, to < 0.1 * values->readings[0].at.value ? 30.0 : 1.8};
+    return (ratios){1.3, 1.8}; /* a small loss wanders further than its noise shows */
 }
 
 static double steps_in(const curve *values, stretch part, double enough)

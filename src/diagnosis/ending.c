@@ -192,12 +192,11 @@ static bool is_mild(const curve *losses, rise found)
     const double high = fmax(low + found.size, halfstep_curve_mean(losses, last));
     const stretch first = {0, 1 + losses->count / 300};
     const double start = halfstep_curve_value(losses, halfstep_curve_mean(losses, first));
-    const double base = halfstep_curve_value(losses, low);
+    const double from = halfstep_curve_value(losses, low), to = halfstep_curve_value(losses, high);
     const reading *peak = &losses->readings[found.peak];
     const double sigma = halfstep_curve_scatter(losses, found.risen).sigma;
-    return high - low < log(30.0) && peak->height - high < log(1.5) + 4.0 * sigma &&
-           halfstep_curve_value(losses, high) - base < 0.25 * (start - base) &&
-           peak->at.value < start;
+    const bool overshot = peak->height - high > log(1.5) + 4.0 * sigma || peak->at.value >= start;
+    return !overshot && to - from < 0.25 * (start - from) && to < fmax(30.0 * from, 0.5);
 }
 
 static ending find_rises(const course *past, bool failed)

@@ -89,10 +89,8 @@ def _never_fell(whole: _Stretch, end: _Stretch, first: Record, has_steps: bool) 
         return None
     # A diffusion model's loss is level too, but it is rough, as each batch draws its own noise.
     is_smooth = whole.noise < (0.1 if whole.level > 0.6 else 0.02)
-    # A first record that is far above all others may hold a blow-up.
-    least_fall = 0.03 if (first.loss or 0) > 10 * whole.level > 10 else 0.01
-    if is_smooth and whole.fall + whole.error < least_fall:
-        return f"It has not fallen by {least_fall:.0%} since the run's first records."
+    if is_smooth and whole.fall + whole.error < 0.01:
+        return "It has not fallen by 1% since the run's first records."
     # A model that a high rate keeps shaking guesses a little worse than one that is still.
     guessed = (n for n in _USUAL_CLASSES if -0.01 < end.level - math.log(n) < 0.05)
     if (classes := next(guessed, None)) and whole.noise < 0.1 and not whole.falls(0.05):
@@ -146,6 +144,14 @@ def _untrained_level(whole: _Stretch, end: _Stretch) -> str | None:
     return _loss_of_a_guess(end)
 
 
+def _shows_start(records: Sequence[Record], has_steps: bool) -> bool:
+    """Whether the first record is within one logging interval of the run's start."""
+    if not has_steps or len(records) < 2:
+        return records[0].epoch is not None and records[0].epoch <= 1
+    first, second = (each.step or 0 for each in records[:2])
+    return first <= max(10, second - first)
+
+
 def _already_blown_up(
     records: Sequence[Record], whole: _Stretch, end: _Stretch, has_steps: bool
 ) -> str | None:
@@ -155,9 +161,11 @@ def _already_blown_up(
         return "As a cross-entropy, that is far worse than a guess."
     first, lowest = records[0].loss or 0, min(end.shown("loss"))
     highest = max(each.loss or 0 for each in records)
-    blew_up = has_steps and (records[0].step or 0) <= 10 and highest > 10 * first > 5
-    if blew_up and median(end.shown("loss")[-12:]) > 0.9 * first:
-        return "It blew up, and has only come back to where it began."
+    if _shows_start(records, has_steps):
+        if highest > 10 * first > 5 and median(end.shown("loss")[-12:]) > 0.9 * first:
+            return "It blew up, and has only come back to where it began."
+        if len(records) >= 8 and first > 10 * end.level > 5 and not whole.falls(0.05):
+            return "Its first record may hold a blow-up, and it has not fallen since."
     was_huge = lowest > 0.2 * _LARGE and highest > 1e4 * lowest
     has_begun = len(records) >= _FEWEST and (records[-1].step or 0) >= 100
     stays_large = has_begun and end.level > max(_LARGE, 0.5 * first) and not whole.falls(0.2)

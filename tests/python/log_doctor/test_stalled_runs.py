@@ -199,3 +199,18 @@ def test_a_blow_up_at_the_start_must_be_followed_by_learning(start, verdict):
     losses = [5.9, 800.0, 90.0, 12.0] + [5.8 * factor for factor in WOBBLE * 3]
     text = "".join(f"step {n} loss {loss}\n" for n, loss in enumerate(losses, start))
     assert outcome(text)[0] == verdict
+
+
+@pytest.mark.parametrize("counter", ["step {n}00", "Epoch {n}:"])
+@pytest.mark.parametrize(
+    ("losses", "verdict"),
+    [
+        ([900.0, 4.4, 3.9, 4.3, 4.0, 4.5, 3.9, 4.2, 4.3], "unclear"),
+        ([900.0, 9.4, 6.9, 5.3, 4.6, 4.5, 3.9, 3.7, 3.3], "healthy"),
+        ([4.0, 3.8, 3.5, 700.0, 30.0, 4.4, 4.1, 4.0, 3.9, 4.0, 3.9, 3.8], "unclear"),
+        ([4.0, 3.8, 3.5, 700.0, 30.0, 3.4, 3.1, 3.0, 2.9, 2.8, 2.6, 2.5], "healthy"),
+    ],
+)
+def test_a_sparse_log_shows_such_a_blow_up_too(counter, losses, verdict):
+    text = "".join(f"{counter.format(n=n)} loss {x}\n" for n, x in enumerate(losses, 1))
+    assert outcome(text)[0] == verdict
