@@ -67,6 +67,14 @@ class _Stretch:
         return epochs[-1] - epochs[0] if epochs else 0
 
 
+def _guess(
+    loss: float, below: float, above: float, among: Sequence[int] = _USUAL_CLASSES
+) -> str | None:
+    """The more records show a loss, the further it may lie from that of a guess."""
+    classes = next((n for n in among if -below < loss - math.log(n) < above), None)
+    return f"That is the loss of a guess among {classes} classes." if classes else None
+
+
 def _no_updates(records: Sequence[Record]) -> str | None:
     end = _Stretch(records[-min(12, max(_FEWEST, len(records) // 2)) :])
     # A scaler that is coming down holds the schedule at 0, and its skips are judged as such.
@@ -92,10 +100,7 @@ def _never_fell(whole: _Stretch, end: _Stretch, first: Record, has_steps: bool) 
     if is_smooth and whole.fall + whole.error < 0.01:
         return "It has not fallen by 1% since the run's first records."
     # A model that a high rate keeps shaking guesses a little worse than one that is still.
-    guessed = (n for n in _USUAL_CLASSES if -0.01 < end.level - math.log(n) < 0.05)
-    if (classes := next(guessed, None)) and whole.noise < 0.1 and not whole.falls(0.05):
-        return f"It has been about that of a guess among {classes} classes all along."
-    return None
+    return _guess(end.level, 0.01, 0.05) if whole.noise < 0.1 and not whole.falls(0.05) else None
 
 
 def _has_had_time(end: _Stretch, has_steps: bool) -> bool:
@@ -141,7 +146,7 @@ def _untrained_level(whole: _Stretch, end: _Stretch) -> str | None:
             return "As a cross-entropy, that is no better than a model that ignores its input."
     elif _UNIGRAM <= end.level <= _UNIFORM and whole.spread < 0.01 and whole.fall < 0.005:
         return "If it is a cross-entropy, one so high and so even is that of a guess."
-    return _loss_of_a_guess(end)
+    return _is_about_a_guess(end)
 
 
 def _shows_start(records: Sequence[Record], has_steps: bool) -> bool:
@@ -176,23 +181,14 @@ def _already_blown_up(
 
 def _is_exactly_a_guess(records: Sequence[Record]) -> str | None:
     """A model whose outputs are all equal has that loss in every batch."""
-    last = _Stretch(records[-6:])
-    classes = round(math.exp(min(last.level, 7.0)))
-    is_usual = 2 <= classes <= 10 or classes in _USUAL_CLASSES
-    misses = (abs(loss - math.log(classes)) for loss in last.shown("loss"))
-    if len(records) >= 6 and is_usual and max(misses) < 1e-3:
-        return f"That is the loss of a guess among {classes} classes."
-    return None
+    among = (*range(4, 10), *_USUAL_CLASSES)
+    guesses = {_guess(each.loss or 0, 1e-3, 1e-3, among) for each in records[-6:]}
+    return guesses.pop() if len(records) >= 6 and len(guesses) == 1 else None
 
 
-def _loss_of_a_guess(stretch: _Stretch) -> str | None:
-    for classes in _USUAL_CLASSES:
-        is_near = (
-            max(abs(stretch.level - math.log(classes)), stretch.spread * stretch.level) < 0.015
-        )
-        if is_near and not stretch.falls(0.005):
-            return f"That is the loss of a guess among {classes} classes."
-    return None
+def _is_about_a_guess(stretch: _Stretch) -> str | None:
+    is_steady = stretch.spread * stretch.level < 0.015 and not stretch.falls(0.005)
+    return _guess(stretch.level, 0.015, 0.015) if is_steady else None
 
 
 def doubt_of_updates(series: Sequence[Record]) -> Diagnosis | None:
@@ -229,7 +225,7 @@ def doubt_of_learning(series: Sequence[Record], has_steps: bool) -> Diagnosis | 
         if not _is_accurate(accuracies):
             reason = reason or _untrained_level(whole, end)
     elif not reason and has_steps and whole.steps >= 300 and not whole.is_warming_up:
-        reason = _loss_of_a_guess(whole)
+        reason = _is_about_a_guess(whole)
     if not reason:
         return None
     evidence = f"The loss is {end.level:.4g}, and the model is not seen to learn. {reason}"
