@@ -214,12 +214,13 @@ static ending find_rises(const course *past, bool failed)
         found.has_diverged = alone == RISE_PROVED && is_sudden(norms, norm);
     else
         found.has_diverged = alone == RISE_PROVED || has_diverged(loss, norm, failed);
-    if (found.has_diverged && norm.certainty == RISE_NONE) {
-        /* The norm may have leapt with the loss, and calmed since. */
-        const curve early = until(*norms, onset);
-        found.norm = lapse_of(&early, if_recent(&early, halfstep_find_rise(&early), onset));
-    } else if (found.has_diverged || alone != RISE_NONE) {
+    if (found.has_diverged || alone != RISE_NONE)
         found.norm = lapse_of(norms, norm);
+    if (found.has_diverged && (found.norm.kind == LAPSE_NONE || found.norm.first.step > onset)) {
+        /* The norm may have leapt with the loss, and calmed since, for good or for a while. */
+        const curve early = until(*norms, onset);
+        const lapse leap = lapse_of(&early, if_recent(&early, halfstep_find_rise(&early), onset));
+        found.norm = leap.kind != LAPSE_NONE ? leap : found.norm;
     }
     /* Where no norm was finite as the loss rose, the loss dates the rise. */
     if (found.loss.kind != LAPSE_NONE && found.norm.before.step < onset &&

@@ -112,3 +112,11 @@ def test_a_rise_in_a_thinned_log_is_dated_to_the_step():
 
 def test_a_steep_fall_is_not_the_noise_of_the_climb_after_it():
     assert outcome(log_of([15.0, 13.0, 3.8, 2.4, 1.4, 5.8, 7.0, 10.0])) == ("diverged", 906)
+
+
+def test_a_divergence_in_two_stages_is_dated_by_the_first():
+    losses = noisy([1.5] * 11 + [1.8] + [3.6] * 7 + [7.0] * 21, 0.05, 0)
+    norms = noisy([0.6] * 11 + [5.2, 2.4] + [1.4] * 5 + [7.0] * 22, 0.1, 1)
+    rows = enumerate(zip(losses, norms, strict=True), 1)
+    log = "".join(f"step {10 * n} loss {loss} grad_norm {norm}\n" for n, (loss, norm) in rows)
+    assert outcome(log) == ("diverged", 120)
