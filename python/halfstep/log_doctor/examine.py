@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
-from halfstep.core.history import Diagnosis
-from halfstep.log_doctor import source
+from halfstep.log_doctor import doubts, source
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.findings import Findings, RunVerdict, precedence
 from halfstep.log_doctor.problems import MAX_POINTS, NoRecordError, Notes
 from halfstep.log_doctor.readers.layout import Given
-from halfstep.log_doctor.stall import doubt_of_learning, doubt_of_updates
 from halfstep.log_doctor.tracks import Judged, Tracks
 from halfstep.log_doctor.trainers import ANY
 
@@ -19,13 +17,6 @@ _NO_RECORD = (
     "and no overflow message. If the loss has an unusual name, pass --loss NAME."
 )
 _UNNAMED = ("position", "nearby")  # counters that any line of numbers may seem to have
-_NOT_FALLING = "The values beside its counter are finite, but are not seen to fall as a loss does."
-_NOT_UNDERSTOOD = Diagnosis(
-    "unclear",
-    None,
-    "Much of it was not understood.",
-    "Name the loss with --loss NAME and the step with --step NAME, or pass the run's metrics file.",
-)
 
 
 def _is_training(each: Judged) -> bool:
@@ -130,29 +121,6 @@ def _add_notes(notes: Notes, chosen: Judged, listed: list[Judged], tracks: Track
         notes.add(f"The series is thinned to about {MAX_POINTS:,} points; the verdict uses all.")
 
 
-def _doubt_of_last_line(main: Judged, judged: list[Judged]) -> Diagnosis | None:
-    """A paste often ends in an unfinished bar or line, which has a shape of its own."""
-    usual = [abs(record.loss) for record in main.run.series()[-5:] if record.loss]
-    for each in judged:
-        first, is_last = each.track.first, each.run.first_line > main.run.last_line
-        is_unfinished = first.in_bar or main.track.first.label.startswith(f"{first.label} ")
-        if is_last and is_unfinished and usual and (first.loss or 0) > 10 * max(usual):
-            evidence = f"Line {first.line} shows a loss of {first.loss:.3g}, after {usual[-1]:.3g}."
-            return Diagnosis("unclear", None, evidence, "Judge a longer stretch of the run.")
-    return None
-
-
-def _doubt_of_series(each: Judged) -> Diagnosis | None:
-    """The loss of a healthy run falls, unless it is a GAN's."""
-    first = each.track.first
-    if each.diagnosis.verdict != "healthy" or each.run.is_gan:
-        return None
-    has_steps = first.counter != "epoch" and not each.track.has_counted_steps
-    series = each.run.series()
-    doubt = doubt_of_updates(series) if has_steps else None
-    return doubt or doubt_of_learning(series, has_steps)
-
-
 def _format(tracks: Tracks, main: Judged) -> str:
     """Each trainer's once, in its most specific form."""
     formats: dict[str, str] = {}
@@ -189,7 +157,7 @@ def examine(
     guesses = guessed.finish() if shows_nothing and not any(problems) else []
     guess = max(guesses, key=lambda each: (each.run.count, each.number), default=None)
     if guess and guess.run.count >= (2 if guess.track.first.counter in _UNNAMED else 1):
-        guess.diagnosis = _of_guess(guess)
+        guess.diagnosis = doubts.of_guess(guess)
         lines.used, lines.not_understood = guess.run.count, 0
         names = guess.track.first.label
         notes.add(f"No name means a loss, so this was taken for it: {names}. See --loss.")
@@ -200,26 +168,8 @@ def examine(
     if not doubt and (notes.lines_of_values < 2 or any(problems)):
         raise NoRecordError(" ".join([next(filter(None, problems), _NO_RECORD), *notes.all()]))
     seen = f"{notes.lines_of_values:,} lines show values, but none is named as a training loss."
-    diagnosis = doubt or dataclasses.replace(_NOT_UNDERSTOOD, evidence=seen)
+    diagnosis = doubt or dataclasses.replace(doubts.NOT_UNDERSTOOD, evidence=seen)
     return Findings(ANY.format, [], diagnosis, [], notes.all(), [], 0, [], lines, not doubt)
-
-
-def _of_guess(guess: Judged) -> Diagnosis:
-    """Values that never fall may be a clock, and those that rise a little, a score."""
-    losses = [record.loss for record in guess.run.series() if record.loss is not None]
-    diagnosis = guess.diagnosis
-    is_clock = losses == sorted(losses)
-    rose_at = diagnosis.first_bad_step or 0
-    earlier = (abs(r.loss) for r in guess.run.series() if r.loss and (r.step or 0) < rose_at)
-    before = [abs(losses[0]), *earlier][-1]
-    is_shown = {
-        "healthy": len(losses) >= 3 and losses[-1] < losses[0],
-        "diverged": max(map(abs, losses)) > (1e6 if is_clock else 10) * before,
-    }
-    if is_shown.get(diagnosis.verdict, True):
-        return diagnosis
-    evidence = _NOT_FALLING if diagnosis.verdict == "healthy" else diagnosis.evidence
-    return Diagnosis("unclear", diagnosis.first_bad_step, evidence, _NOT_UNDERSTOOD.advice)
 
 
 def _findings(judged: list[Judged], tracks: Tracks, notes: Notes) -> Findings:
@@ -230,7 +180,7 @@ def _findings(judged: list[Judged], tracks: Tracks, notes: Notes) -> Findings:
         return mains[each.track.first.run]
 
     for main in mains.values():
-        main.diagnosis = _doubt_of_series(main) or main.diagnosis
+        main.diagnosis = doubts.of_series(main) or main.diagnosis
     current = [each for each in judged if not _is_outlived(each, main_of(each), tracks)]
     failed = [
         each
@@ -247,18 +197,10 @@ def _findings(judged: list[Judged], tracks: Tracks, notes: Notes) -> Findings:
     listed = [each for each in judged if each is chosen or _is_apart(each, main_of(each), tracks)]
     listed.sort(key=lambda each: (each.run.first_line, each.track.first.tag))
     _add_notes(notes, chosen, listed, tracks)
-    diagnosis = chosen.diagnosis
-    # A count that keeps going back is no step, and the scraps that it leaves would hide a rise.
-    is_scraps = chosen.track.restarts >= 2 and 0 < chosen.track.lines < 2 * chosen.track.restarts
-    is_unread = lines.not_understood > max(1, lines.used) or notes.end_is_unread or is_scraps
-    if diagnosis.verdict == "healthy" and is_unread:
-        diagnosis = _NOT_UNDERSTOOD
-    if diagnosis.verdict == "healthy":
-        diagnosis = notes.alarms.doubt() or _doubt_of_last_line(chosen, judged) or diagnosis
     return Findings(
         format=_format(tracks, main_of(chosen)),
         trainers=list(dict.fromkeys(trainer.name for trainer in tracks.trainers if trainer.name)),
-        diagnosis=diagnosis,
+        diagnosis=doubts.of_whole_log(chosen, judged, notes),
         quotes=chosen.run.cited(),
         notes=notes.all(),
         series=chosen.run.series(),
@@ -268,4 +210,6 @@ def _findings(judged: list[Judged], tracks: Tracks, notes: Notes) -> Findings:
             for each in listed
         ],
         loss_lines=lines,
+        is_glimpse=doubts.is_glimpse(chosen, notes),
+        has_counted_steps=chosen.track.has_counted_steps,
     )

@@ -35,3 +35,5 @@ class Findings:
     runs: list[RunVerdict]
     loss_lines: LossLines
     is_guess: bool = False  # nothing in it is named as a loss, so it may be no training log
+    is_glimpse: bool = False  # it shows only how the run ended
+    has_counted_steps: bool = False  # which are not the run's own

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +22,8 @@ _LOG = re.compile(
     r"|.*(?:log|metrics|results|summary|history|scalars|progress).*\.(?:csv|tsv|jsonl?))"
     r"(?:\.(?:gz|bz2|xz))?"
 )
+# The folder that Lightning, or Trainer before version 5, makes each time it is started.
+_ATTEMPT = re.compile(r"\bversion_(\d{1,9})\b|\b[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d[^/\\]*")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
@@ -59,11 +62,34 @@ def _last_step(findings: Findings) -> int:
     return max((record.step or 0 for record in findings.series), default=0)
 
 
+def _is_resumed(findings: Findings) -> bool:
+    steps = sorted({record.step or 0 for record in findings.series})
+    return len(steps) > 1 and steps[0] > steps[1] - steps[0]
+
+
+def _superseded(found: dict[str, Findings]) -> set[str]:
+    """The attempts that the next ones took up from a checkpoint, and got at least as far as."""
+    attempts: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
+    for name in found:
+        if match := _ATTEMPT.search(name):
+            kind = _ATTEMPT.sub("", name).partition("tfevents")[0]
+            attempts[kind].append((int(match[1] or 0), Path(name).name, name))
+    superseded = set()
+    for each in attempts.values():
+        reached = -1
+        for *_, name in sorted(each, reverse=True):
+            last = _last_step(found[name])
+            superseded |= {name} if reached >= last else set()
+            reached = max(reached, last) if _is_resumed(found[name]) else -1
+    return superseded
+
+
 def examine_folder(root: Path, given: Given) -> Findings:
     found: dict[str, Findings] = {}
     unread = []
     for paths in files_of(root):
-        name = str(paths[-1].relative_to(root))
+        name = str(paths[0].relative_to(root))
+        name += f" and {len(paths) - 1} more" if paths[1:] else ""
         try:
             found[name] = examine(_opened(paths), given)
         except NoRecordError:
@@ -73,14 +99,15 @@ def examine_folder(root: Path, given: Given) -> Findings:
     if not found:
         raise LogError(" ".join(unread) or f"this folder holds no training log. {WHAT_TO_PASS}")
     found = {name: each for name, each in found.items() if not each.is_guess} or found
-    furthest = max(map(_last_step, found.values()))
+    furthest, superseded = max(map(_last_step, found.values())), _superseded(found)
 
-    def order(name: str) -> tuple[bool, int, int]:
+    def order(name: str) -> tuple[bool, int, bool, int]:
         each = found[name]
         # A checkpoint is older than the other logs, which show what came of its last steps.
         is_stale = _CHECKPOINT.search(name) is not None and _last_step(each) < furthest
-        is_void = not each.series
-        return is_stale or is_void, precedence(each.diagnosis), -each.record_count
+        is_void = not each.series or (each.is_glimpse and each.diagnosis.verdict == "unclear")
+        is_moot = is_stale or is_void or name in superseded
+        return is_moot, precedence(each.diagnosis), each.has_counted_steps, -each.record_count
 
     name = min(found, key=order)
     runs = [

@@ -54,4 +54,5 @@ class Record:
                         setattr(self, beside, getattr(other, beside))
         if other.skipped is not None and (self.skipped is None or other.skipped > self.skipped):
             self.skipped, self.span = other.skipped, other.span
+        self.epoch = other.epoch if self.epoch is None else self.epoch
         self.gave_up |= other.gave_up

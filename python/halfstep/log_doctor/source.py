@@ -98,7 +98,8 @@ def read(
             copy = Path(folder, "events")
             with copy.open("wb") as out:
                 shutil.copyfileobj(data, out)
-            events.read_events(copy, _rows_to(take, Objects(notes, given, trainers.TENSORBOARD)))
+            objects = Objects(notes, given, trainers.TENSORBOARD)
+            events.read_events(copy, notes, _rows_to(take, objects))
         return None
     if filetype.guess_extension(head) in ("zip", "xlsx", "ods"):
         return f"it is a PyTorch checkpoint, a workbook or another zip archive. {WHAT_TO_PASS}"
@@ -115,7 +116,8 @@ def read(
         line += 1
     used = notes.loss_lines.used
     _read_lines(text, line, Lines(notes, given, take), notes)
-    notes.end_is_unread |= broke and notes.loss_lines.used == used
+    if broke and notes.loss_lines.used == used:
+        notes.damage = f"The JSON is damaged at line {line - 1}, and no later loss could be read."
     if not head:
         return "it is empty. Most trainers log to standard error, so redirect that too: 2>&1."
     return f"it is binary, not text. {WHAT_TO_PASS}" if "\0" in start and not broke else None

@@ -17,6 +17,10 @@ _ADVICE = (
     "suits the output layer, and that the optimizer holds the model's parameters. If it can, try a "
     "tenth of the learning rate, from the start or from a checkpoint with a lower loss."
 )
+_STILL_ADVICE = (
+    "If the learning rate is 0, check its setting, and that the schedule lasts as long as the run. "
+    "If the norm is, check that the loss depends on parameters that are not frozen or detached."
+)
 _FEWEST = 3  # records that show a value to be steady
 _UNIGRAM = 6.5  # nats: about what word frequencies alone give, and a guess among 665 classes
 _UNIFORM = 12.5  # nats: a guess among the largest vocabularies
@@ -216,7 +220,8 @@ def doubt_of_learning(series: Sequence[Record], has_steps: bool) -> Diagnosis | 
     # The first loss falls even in a model that only learns the labels' frequencies.
     whole = _Stretch(records[1:] if len(records) > _FEWEST else records)
     end = _Stretch(records[-max(_FEWEST + 1, len(records) // 2) :])
-    reason = _no_updates(records) or _never_fell(whole, end, records[0], has_steps)
+    still = _no_updates(records)
+    reason = still or _never_fell(whole, end, records[0], has_steps)
     reason = reason or _is_exactly_a_guess(records)
     reason = reason or _already_blown_up(records, whole, end, has_steps)
     if not reason and _has_had_time(end, has_steps):
@@ -229,4 +234,4 @@ def doubt_of_learning(series: Sequence[Record], has_steps: bool) -> Diagnosis | 
     if not reason:
         return None
     evidence = f"The loss is {end.level:.4g}, and the model is not seen to learn. {reason}"
-    return Diagnosis("unclear", None, evidence, _ADVICE)
+    return Diagnosis("unclear", None, evidence, _STILL_ADVICE if still else _ADVICE)

@@ -76,6 +76,7 @@ class Track:
             return self._join(entry, step)
         elif step < last:
             if (entry.cut_off and entry.loss is None) or self._is_lagging(entry, step):
+                self.count.shown = shown_before
                 return False
             self._restart(entry, step)
         elif entry.in_bar and self._is_stale(entry):

@@ -40,6 +40,7 @@ DEEPSPEED_FUSED = Trainer(
     r"Grad overflow on iteration|dynamic loss scale|Using static loss scale"
     r"|Overflow detected\. Skipping step\. Attempted",
 )
+LIGHTNING_RICH = Trainer("lightning", "text", r"[\u2501\u2578\u257a] .*v_num:")
 
 # The first that matches wins.
 _KNOWN = (
@@ -78,6 +79,7 @@ _KNOWN = (
     Trainer("huggingface", "hf-console", r"\{'loss': .*'epoch': |inf/nan during batch_number"),
     # Its losses are sums since the last row, so the one at step 0 compares with no other.
     Trainer("spacy", "text", r"LOSS [A-Z].* SCORE", counts_updates=True),
+    LIGHTNING_RICH,
     Trainer("lightning", "text", r"v_num[=:]"),
 )
 TRAINER_STATE = next(trainer for trainer in _KNOWN if trainer.format == "hf-trainer-state")

@@ -78,3 +78,33 @@ def test_epochs_may_differ_in_length():
     log = "".join(f"Epoch {n} [10/{20 + 9 * n}] loss {x}\n" for n, x in enumerate(BLOW_UP, 1))
     findings = read(log)
     assert (findings.diagnosis.verdict, findings.record_count) == ("diverged", 10)
+
+
+def test_a_count_that_is_taken_for_the_loss_is_no_divergence():
+    log = "".join(f"loss number {n} came to {3 - n / 500}\n" for n in range(10, 600, 10))
+    assert outcome(log) == ("unclear", None)
+
+
+@pytest.mark.parametrize(("head", "row"), [("", "step {} loss {}"), ("step,loss\n", "{},{}")])
+def test_a_number_that_is_cut_before_its_exponent_is_left_out(head, row):
+    log = head + "\n".join(row.format(n, f"{5 / n:.3e}") for n in range(900, 1100, 10))
+    for cut in range(1, 8):
+        assert outcome(log[:-cut]) == ("healthy", None)
+    assert "may be cut off" in " ".join(read(log[:-4]).notes)
+    for last in ("4421.3", "5.211e+00", "5.211\n"):
+        assert outcome(f"{log}\n{row.format(1100, last)}") == ("diverged", 1100)
+
+
+def test_a_resumed_trainer_that_repeats_its_first_losses_keeps_its_steps():
+    def attempt(losses):
+        return "".join(
+            f"\r{n // 2}%|#| {n}/200 [00:01<00:01, 9it/s]\n"
+            f"{{'loss': {loss}, 'learning_rate': 0.001, 'epoch': {n / 100}}}\n"
+            for n, loss in losses.items()
+        )
+
+    good = {n: 1 + 20 / n for n in range(10, 201, 10)}
+    bad = {n: loss if n < 130 else "nan" for n, loss in good.items()}
+    findings = read(attempt(bad) + attempt({n: x for n, x in good.items() if n > 100}))
+    assert [run.diagnosis.verdict for run in findings.runs] == ["nan-loss", "healthy"]
+    assert column(findings, "step") == list(good)

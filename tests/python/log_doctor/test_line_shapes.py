@@ -18,6 +18,11 @@ BY_STEP = [
     "Steps:  7%|# | {step}/900 [00:10<10:00, 1.2it/s, loss={loss}, lr=1e-6]",
     "Epoch 1 loss: {loss}:  10%|3  | {step}/500 [00:01<00:09, 9it/s]",
     "[step] {step} [loss] {loss} [lr] 0.001",
+    "Loss after {step} iterations: {loss}",
+    "Average loss over {step} mini-batches = {loss}, test loss after {step} steps: 0.1",
+    "Train loss after {step} training examples is {loss}",
+    "loss at {step}: {loss}",
+    "Loss {step}: {loss}",
     "[Epoch 0/200] [Batch {step}/938] [loss: {loss}]",
     "Step[{step}/1000] Loss[{loss}]",
     "2epoch:train:1-{step}batch: iter_time=3.1e-04, loss={loss}, loss_att=124.0",
@@ -207,29 +212,6 @@ def test_a_damaged_number_is_not_read_as_another(damaged):
 def test_a_log_that_is_mostly_damaged_is_unclear():
     log = "step 1 loss 2.31\n" + "".join(f"step {n} loss 2\u00b730\n" for n in range(2, 6))
     assert outcome(log) == ("unclear", None)
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        "WARNING: The grad norm is nan. Skipping updating the model.",
-        "Non-finite gradients, step skipped",
-        "loss is nan, skipping this batch",
-        "grad norm is inf. Do not update model.",
-    ],
-)
-def test_a_skip_may_be_announced_in_words(words):
-    def log(skips):
-        return "".join(f"{words}\n" * skips + f"step {10 * n} loss 2.0\n" for n in range(1, 12))
-
-    assert outcome(log(3))[0] == "skipping"
-    assert outcome(log(0) + f"{words}\nstep 200 loss 2.0\n") == ("healthy", None)
-
-
-def test_a_scale_that_is_said_to_decrease_is_a_skip():
-    words = "Found inf or nan, current scale is: {0}, decrease to: {0}*0.5\n"
-    log = "step 500 loss 2.0\n" + "".join(words.format(2.0**n) for n in range(10, -3, -1))
-    assert outcome(log) == ("collapse", 501)
 
 
 @pytest.mark.parametrize("quote", ["'", '"'])

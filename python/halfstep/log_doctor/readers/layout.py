@@ -85,7 +85,7 @@ class Layout:
         # A "scale" that is no power of two is something else, and one of 0 means "dynamic".
         if (scale := entry.loss_scale) is not None:
             is_scale = scale > 0 or self.trainer.rounds_scale
-            if not is_scale or (self.weak_scale and math.frexp(scale)[0] != 0.5):
+            if not is_scale or (self.weak_scale and not _is_power_of_two(scale)):
                 entry.loss_scale, entry.shows_zero_scale = None, scale == 0 and not self.weak_scale
         if entry.epoch is not None and not 0 <= entry.epoch <= _MAX_STEP:
             entry.epoch = None
@@ -98,6 +98,12 @@ class Layout:
 
     def indices(self) -> list[int]:
         return sorted({*self.losses, *self.places.values()})
+
+
+def _is_power_of_two(scale: float) -> bool:
+    """One with many digits is often printed with fewer."""
+    power = math.log2(scale)
+    return math.isfinite(power) and abs(power - round(power)) <= (0.007 if abs(power) > 8.5 else 0)
 
 
 def _other_losses(fields: Sequence[Field], best: Mapping[str, Field]) -> list[Field]:

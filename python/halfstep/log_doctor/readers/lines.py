@@ -32,6 +32,7 @@ _HINT = re.compile(
     rf"step|it|epoch|batch|nan|trl|tel|avg|/ *\d|\[\d|{_HEADER_HINT.pattern}|{messages.HINT}"
 )
 _VALUE = re.compile(r"[.nN]")  # in a number that is no count
+_MANTISSA = re.compile(r"(?<![\w.])\d\.\d*(?:[eE][-+]?0?)?$")
 _ROUNDED = re.compile(r"0\.00+")
 _Known = tuple[Shape, bool]  # and whether its words could announce a skip or a stop
 _MAX_SHAPES = 4096
@@ -57,6 +58,7 @@ class Lines:
         self._objects = Objects(notes, given, trainers.JSON_LINES)
         self._nearby = Nearby(take)
         self._has_loss = False
+        self._last_record = ""
         self._rank = 0, ""  # a line's mark holds for all that carriage returns part in it
         self._tables: list[Table] = []  # the one in use, and a later line that may be a header
         self._upcoming = Upcoming(lambda text: _split(text[_rank_end(text) :]))
@@ -100,6 +102,7 @@ class Lines:
 
     def _read_part(self, line: int, text: str, cut_off: bool) -> None:
         quote, rank = text, self._rank[1] if self._rank[0] == line else ""
+        text = self._without_cut_number(line, text) if cut_off else text
         task = _TASK.match(text)
         start = task.end() if task and self._stands_alone(text[task.end() :]) else 0
         if end := _rank_end(text, start):
@@ -116,8 +119,17 @@ class Lines:
         if entries:
             self._nearby.pass_on(entries)
             if entries[0].series:
-                self._has_loss = True
+                self._has_loss, self._last_record = True, quote
                 self._notes.alarms.answer(remarks.WORDS)
+
+    def _without_cut_number(self, line: int, text: str) -> str:
+        """A "5.2e-03" that the end of the file cuts to "5.2" would pass for a blow-up."""
+        cut = _MANTISSA.search(text, max(0, len(text) - 40))
+        before = _split(self._last_record)[1][len(_split(text[: cut.start()])[1]) :] if cut else []
+        if not cut or not before or "e" not in before[0].lower():
+            return text
+        self._notes.add(f"Line {line} ends in {cut[0]}, which may be cut off, and was left out.")
+        return text[: cut.start()]
 
     def _stands_alone(self, rest: str) -> bool:
         """Whether the rest of a line needs no count before it, so that the number is a rank."""
@@ -152,6 +164,7 @@ class Lines:
         text, guessing = whole[:_MAX_ANALYSED], not self._has_loss
         shape = analyse(text, gaps, numbers, self._given, guessing, self._upcoming.rows_like)
         note_names(shape.layout, self._given, self._notes)
+        self._notes.has_last_state_only |= shape.layout.trainer is trainers.LIGHTNING_RICH
         known = shape, not shape.is_dump and messages.could_announce(text)
         shows_values = shape.layout.losses or shape.is_validation or shape.is_dump
         may_be_header = not shows_values and (self._given or _HEADER_HINT.search(text.lower()))

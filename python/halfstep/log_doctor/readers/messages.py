@@ -5,12 +5,13 @@ import re
 
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import Notes
+from halfstep.log_doctor.readers.names import meaning
 from halfstep.log_doctor.readers.shapes import NUMBER, number
 from halfstep.log_doctor.trainers import DEEPSPEED_FUSED
 
 HINT = (
     r"skip|overflow|loss.?scal|collapsed|error|exception|updat|detected|stopping|abort|exiting"
-    r"|current scale|terminating|diverged"
+    r"|current scale|terminating|diverged|found.?inf"
 )
 
 _VALUE = r"(\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)(?!\.?\d|[\d.eE+-]*[^\s!-~])"
@@ -20,13 +21,25 @@ _SOURCE_CODE = re.compile(
     r"^\s*(?:raise|if|assert|print\(|logg\w+\.\w+\(|f?['\"].*\{\w)|^\s*File \""
 )
 _CAUSE = re.compile(rf"(?i){_NOT_FINITE}|overflow|\bnorm\b|\bspike|invalid (?:loss|grad)")
+# The verb, with a step or nothing as its object. It is no metric's name, and follows no count.
+_VERB = r"(?<!\bno )(?<!\bnot )(?<!\bnone )(?<!\b0 )\bskip(?:ped|ping)?\b"
+_NO_OBJECT = (
+    r"(?= *$|[.!,;\])](?!\w)| *[(\[|-](?<=\s.)| (?:due|because|as|for|on|at|by)\b"
+    r"|: (?![-+.\d\[]|(?:true|false|yes|no|none)\b))"
+)
 _SKIP = re.compile(
-    rf"(?i)\bskipping\b|\bskip(?:ped)? (?:this |the |current )*{_UNIT}(?![:=])"
-    rf"|{_UNIT}(?: \d+)?(?: was| is| will be)? skipped\b(?![:=]| \w+:)|, skip(?:ped)?[.!]?$"
+    rf"(?i)\bskipping\b|{_VERB}(?: (?:this |the |current )*{_UNIT}(?![:=])|{_NO_OBJECT})"
+    rf"|{_UNIT}(?: \d+)?(?: was| is| will be)? skipped\b(?![:=]| \w+:)"
     r"|\b(?:do not|not) updat|overflow detected, (?:ignoring|setting)|scale is: \S+ ?decrease"
     r"|decreased lg_loss_scale"
 )
-_PLAIN_SKIP = re.compile(r"(?i)\bskipping (?:the )?(?:optimi[sz]er )?(?:step|update)\b")
+# A batch may be skipped for its data, so only a step or an update needs no cause.
+_STEP = r"(?:optimi[sz]er )?(?:step|update)\b"
+_PLAIN_SKIP = re.compile(
+    rf"(?i){_VERB} (?:the |this )?{_STEP}(?![:=])"
+    rf"|\b{_STEP}(?: \d+:?)?(?: was)? skipped[.!]? *$"
+)
+_FLAG = re.compile(r"(?i)([\w/]+)['\"]? ?[=:] ?(true|false)\b")
 _NEW_SCALE = re.compile(
     rf"(?i)(?:reducing|setting|reduced|lowering|new)[\w ]{{0,30}}?(?:to:? |scale ?[=:] ?)+{_VALUE}"
     rf"|(?:Attempted loss scale|current scale is): {_VALUE}, ?(?:but|decrease)"
@@ -67,11 +80,20 @@ def could_announce(text: str) -> bool:
         _DIVIDED_BY_SCALE,
         _STOPPED_AT_NAN,
         _SKIP,
+        _FLAG,
         _FUSED_STEP,
         _FUSED_SCALE,
     )
     texts = (text, NUMBER.sub("nan", text)) if re.search(HINT, text.lower()) else ()
     return any(pattern.search(each) for each in texts for pattern in patterns)
+
+
+def _skip_flag(text: str) -> bool | None:
+    """As in "skipped=True"."""
+    for name, value in _FLAG.findall(text):
+        if (found := meaning(name)) and found.role == "skipped":
+            return bool(value.lower() == "true")
+    return None
 
 
 class Messages:
@@ -101,6 +123,9 @@ class Messages:
             return self._read_fused(entry)
         if entry.skipped is not None or entry.skipped_so_far is not None:
             return False
+        if entry.step is not None and (flag := _skip_flag(text)) is not None:
+            entry.skipped = int(flag)
+            return flag
         if not _SKIP.search(text) or not (_CAUSE.search(text) or _PLAIN_SKIP.search(text)):
             return False
         entry.skipped = 1

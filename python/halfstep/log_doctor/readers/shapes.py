@@ -45,6 +45,9 @@ _NAME_AFTER = re.compile(
 _NAME_BEFORE_COUNTER = re.compile(
     r"(?i)(?:\w+ )?loss(?= (?:\(.*\) )?(?:at|for|after|in|on) \w+\W*$)"
 )
+_PREPOSITION = re.compile(r" (?:at|for|after|in|on|over|@)(?: the last)? *$")
+_AFTER_COUNT = re.compile(r" *|\]?(?: (?:[a-z]+[ -])?([a-z]+(?<!lo)s))? ?(?:[:=]| is) *")
+_THINGS = re.compile(r" ([a-z]+s)(?: (?!per)[a-z]|[.,]|$)")  # as in "skipped 2 samples"
 _OR_HELD_OUT = re.compile(r"(?i)(?<=train)/(?:test|val[a-z]*|dev)")
 _AT_ONE = re.compile(r"(?i)(?<![\w/])(?:(?:prec|acc)@|top-)$")
 _BECAME = re.compile(r" ?(?:-+>|to )")  # after a former value, as in "improved from inf to 2.3"
@@ -133,6 +136,27 @@ def _named_otherwise(gaps: list[str], index: int, is_count: bool) -> str:
     return name if is_count != name.endswith("loss") else ""
 
 
+def _counted_loss(gap: str, after: str, index: int) -> list[Field]:
+    """A count may part a loss from its name: "loss[100] = 2.3", "loss after 100 steps: 2.3"."""
+    match = _AFTER_COUNT.fullmatch(after)
+    if not match or (after.strip() and gap.rstrip().endswith((":", "="))):
+        return []
+    name, found = _named(_PREPOSITION.sub("", gap), index > 0, False)
+    if not found or "loss" not in found.role.split():
+        return []
+    unit = names.meaning(match[1] or "")
+    is_counter = unit is not None and unit.role in ("step", "batch", "epoch")
+    counter = unit if unit and is_counter else Meaning("position", 0)
+    return [Field(index, match[1] or "", counter), Field(index + 1, name, found)]
+
+
+def _in_split(each: Field, held_out: bool) -> Field:
+    is_training = names.TRAINING.intersection(names.words_of(each.name))
+    if held_out and "loss" in each.meaning.role.split() and not is_training:
+        return Field(each.index, each.name, Meaning("validation loss", 0))
+    return each
+
+
 def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
     held_out = False
     pairs = {
@@ -146,6 +170,10 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
         for word, chinese in _CONTEXT.findall(gap):
             held_out = names.CHINESE_SPLITS.get(chinese, word.lower()) in names.HELD_OUT
         is_count = text.replace(",", "").isdigit()
+        precedes_value = index + 1 < len(numbers) and not numbers[index + 1].isdigit()
+        if is_count and precedes_value and (pair := _counted_loss(gap, after, index)):
+            yield from (_in_split(each, held_out) for each in pair)
+            continue
         name, found = _named(gap, index > 0, len(numbers) == 1)
         may_be_other = not found and index - 1 not in pairs
         if may_be_other and (other := _named_otherwise(gaps, index, is_count)):
@@ -156,7 +184,6 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
         is_unnamed = not name or name.lower() in names.TRAINING or gap.rstrip()[-1:] in "[(|"
         if not found and is_count and index in pairs and is_unnamed:
             name, found = "", Meaning("position", 0)
-        precedes_value = index + 1 < len(numbers) and not numbers[index + 1].isdigit()
         is_time = after == ":" and not precedes_value
         if text == "1" and _AT_ONE.search(gap) and precedes_value and not held_out:
             yield Field(index + 1, "top-1 accuracy", Meaning("accuracy", 0))
@@ -170,17 +197,13 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
         # A percentage and a time of day are never a step.
         if not found or after.startswith("%") or (is_time and found.role != "epoch"):
             continue
-        is_index = is_count and precedes_value and after.strip() in ("", "]:", "]=", "] =")
-        if found.role == "loss" and is_index:  # "loss 100 2.3" or "loss[100] = 2.3"
-            yield from (Field(index, "", Meaning("position", 0)), Field(index + 1, name, found))
+        things = _THINGS.match(after) if found.role == "skipped" else None
+        if things and not names.meaning(things[1]):
             continue
         is_amount = number(text) % 1 or _DURATION.match(after)
         if found.role in ("step", "batch") and is_amount and not _MULTIPLIER.match(after):
             continue
-        is_training = names.TRAINING.intersection(names.words_of(name))
-        if held_out and "loss" in found.role.split() and not is_training:
-            found = Meaning("validation loss", 0)
-        yield Field(index, name, found)
+        yield _in_split(Field(index, name, found), held_out)
 
 
 def _yolo_row(shape: str, numbers: list[str]) -> list[Field]:

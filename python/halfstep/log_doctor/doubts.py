@@ -1,0 +1,94 @@
+"""What the reading of a log leaves in doubt, whatever the C rules make of its records."""
+
+import dataclasses
+from itertools import pairwise
+
+from halfstep.core.history import Diagnosis
+from halfstep.log_doctor.problems import Notes
+from halfstep.log_doctor.stall import doubt_of_learning, doubt_of_updates
+from halfstep.log_doctor.tracks import Judged
+
+_NOT_FALLING = "The values beside its counter are finite, but are not seen to fall as a loss does."
+NOT_UNDERSTOOD = Diagnosis(
+    "unclear",
+    None,
+    "Much of it was not understood.",
+    "Name the loss with --loss NAME and the step with --step NAME, or pass the run's metrics file.",
+)
+_LAST_STATE = Diagnosis(
+    "unclear",
+    None,
+    "Lightning's Rich bar leaves only its last state in a file.",
+    "Pass the run's folder or its metrics.csv, or train with callbacks=[TQDMProgressBar()].",
+)
+
+
+def _of_last_line(main: Judged, judged: list[Judged]) -> Diagnosis | None:
+    """A paste often ends in an unfinished bar or line, which has a shape of its own."""
+    usual = [abs(record.loss) for record in main.run.series()[-5:] if record.loss]
+    for each in judged:
+        first, is_last = each.track.first, each.run.first_line > main.run.last_line
+        is_unfinished = first.in_bar or main.track.first.label.startswith(f"{first.label} ")
+        if is_last and is_unfinished and usual and (first.loss or 0) > 10 * max(usual):
+            evidence = f"Line {first.line} shows a loss of {first.loss:.3g}, after {usual[-1]:.3g}."
+            return Diagnosis("unclear", None, evidence, "Judge a longer stretch of the run.")
+    return None
+
+
+def of_series(each: Judged) -> Diagnosis | None:
+    """The loss of a healthy run falls, unless it is a GAN's."""
+    first = each.track.first
+    if each.diagnosis.verdict != "healthy" or each.run.is_gan:
+        return None
+    has_steps = first.counter != "epoch" and not each.track.has_counted_steps
+    series = each.run.series()
+    doubt = doubt_of_updates(series) if has_steps else None
+    return doubt or doubt_of_learning(series, has_steps)
+
+
+def _is_count(each: Judged) -> bool:
+    """A "loss" of whole numbers that go up by one stride is a step that was taken for it."""
+    losses = [record.loss for record in each.run.series()[:50] if record.loss is not None]
+    strides = {b - a for a, b in pairwise(losses[1:])}
+    return len(losses) > 4 and len(strides) == 1 and min(strides) > 0 and not losses[1] % 1
+
+
+def of_guess(guess: Judged) -> Diagnosis:
+    """Values that never fall may be a clock, and those that rise a little, a score."""
+    losses = [record.loss for record in guess.run.series() if record.loss is not None]
+    diagnosis = guess.diagnosis
+    is_clock = losses == sorted(losses)
+    rose_at = diagnosis.first_bad_step or 0
+    earlier = (abs(r.loss) for r in guess.run.series() if r.loss and (r.step or 0) < rose_at)
+    before = [abs(losses[0]), *earlier][-1]
+    is_shown = {
+        "healthy": len(losses) >= 3 and losses[-1] < losses[0],
+        "diverged": max(map(abs, losses)) > (1e6 if is_clock else 10) * before,
+    }
+    if is_shown.get(diagnosis.verdict, True):
+        return diagnosis
+    evidence = _NOT_FALLING if diagnosis.verdict == "healthy" else diagnosis.evidence
+    return Diagnosis("unclear", diagnosis.first_bad_step, evidence, NOT_UNDERSTOOD.advice)
+
+
+def is_glimpse(chosen: Judged, notes: Notes) -> bool:
+    return notes.has_last_state_only and chosen.run.losses < 3
+
+
+def of_whole_log(chosen: Judged, judged: list[Judged], notes: Notes) -> Diagnosis:
+    """The chosen run's diagnosis, as far as the rest of the log lets it stand."""
+    diagnosis, lines, track = chosen.diagnosis, notes.loss_lines, chosen.track
+    if is_glimpse(chosen, notes):
+        undated = dataclasses.replace(diagnosis, first_bad_step=None)
+        return _LAST_STATE if diagnosis.verdict in ("healthy", "unclear") else undated
+    if _is_count(chosen):
+        return NOT_UNDERSTOOD
+    if diagnosis.verdict != "healthy":
+        return diagnosis
+    if notes.damage:
+        return Diagnosis("unclear", None, notes.damage, "Pass another of the run's logs.")
+    # A count that keeps going back is no step, and the scraps that it leaves would hide a rise.
+    is_scraps = track.restarts >= 2 and 0 < track.lines < 2 * track.restarts
+    if is_scraps or lines.not_understood > max(1, lines.used):
+        return NOT_UNDERSTOOD
+    return notes.alarms.doubt() or _of_last_line(chosen, judged) or diagnosis
