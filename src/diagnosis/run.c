@@ -166,9 +166,13 @@ static void add_skipped(run *state, const halfstep_record *record, double advanc
 static void add_applied(run *state, const halfstep_record *record)
 {
     double skipped = (double)record->skipped;
+    state->skips.length = 0.0; /* an update parts these skips from the earlier ones */
     count_skips(state, skipped, state->last_good.step + 1.0, record->tag);
-    /* With no norm to show for it, the last step was among the skipped. */
-    double trailing = norm_is_finite(record) || !state->has_scaler ? 0.0 : skipped;
+    /* With no norm to show for it, the last step was among the skipped. In a log that has no norms,
+     * a loss shows as much. */
+    bool has_norms = state->fast.norm.count > 0 || has(record, HALFSTEP_HAS_GRAD_NORM);
+    bool ends_well = has_norms ? norm_is_finite(record) : loss_is_ordinary(record);
+    double trailing = ends_well || !state->has_scaler ? 0.0 : skipped;
     note_applied(state, state->step - trailing, record->tag);
     if (trailing > 0.0)
         note_skips(state, trailing, state->last_good.step + 1.0, record->tag);

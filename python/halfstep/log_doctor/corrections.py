@@ -5,6 +5,7 @@ import re
 
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.record import Record
+from halfstep.log_doctor.skip_counts import SkipCounts
 
 _ROUNDING = 0.001  # of fairseq's means
 _FP16_SCALE = re.compile(r"(?i)fp16[ _](?:grad|loss)[ _]scale")
@@ -60,12 +61,15 @@ class Corrections:
 
     def __init__(self) -> None:
         self._means = _EpochMeans()
+        self._skips = SkipCounts()
         self._loss = math.nan
         self._norm: float | None = None
         self._had_scale = False
 
     def apply(self, entry: Entry, step: int) -> None:
         trainer, norm = entry.trainer, entry.grad_norm
+        if trainer.name in ("", "lightning", "huggingface"):  # whose metrics the user names
+            self._skips.settle(entry, step)
         if trainer.logs_epoch_means:
             means = self._means.undo(entry.epoch, entry.batch, step, [entry.loss, norm])
             entry.loss, entry.grad_norm = means

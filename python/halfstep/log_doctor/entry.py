@@ -47,6 +47,8 @@ class Entry:
     exact_zeros: tuple[str, ...] = ("lr", "grad_norm")  # of which a 0 is not a rounded value
     skipped: int | None = None  # of this step, or of those since the last such line
     skipped_so_far: int | None = None
+    skip_count: int | None = None  # which may be either of those, but is no flag
+    skipped_among: int | None = None  # as in "3 of 50 skipped"
     stopped: bool = False  # the trainer gave up here, over overflows or a NaN
 
     shows_zero_scale: bool = False  # which may be a tiny one, rounded, or mean that there is none

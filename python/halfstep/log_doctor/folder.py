@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -62,26 +62,30 @@ def _last_step(findings: Findings) -> int:
     return max((record.step or 0 for record in findings.series), default=0)
 
 
-def _is_resumed(findings: Findings) -> bool:
+def _start(findings: Findings) -> int:
+    """The step of the checkpoint that it began from, or 0."""
     steps = sorted({record.step or 0 for record in findings.series})
-    return len(steps) > 1 and steps[0] > steps[1] - steps[0]
+    return max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else 0
 
 
-def _superseded(found: dict[str, Findings]) -> set[str]:
-    """The attempts that the next ones took up from a checkpoint, and got at least as far as."""
-    attempts: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
-    for name in found:
-        if match := _ATTEMPT.search(name):
-            kind = _ATTEMPT.sub("", name).partition("tfevents")[0]
-            attempts[kind].append((int(match[1] or 0), Path(name).name, name))
-    superseded = set()
-    for each in attempts.values():
-        reached = -1
-        for *_, name in sorted(each, reverse=True):
-            last = _last_step(found[name])
-            superseded |= {name} if reached >= last else set()
-            reached = max(reached, last) if _is_resumed(found[name]) else -1
-    return superseded
+def _later_attempts(name: str, names: Iterable[str]) -> list[str]:
+    def kind(name: str) -> str:
+        return _ATTEMPT.sub("*", name).partition("tfevents")[0]
+
+    def age(name: str) -> tuple[int, str]:
+        match = _ATTEMPT.search(name)
+        return int(match[1] or 0) if match else 0, Path(name).name
+
+    alike = (each for each in names if kind(each) == kind(name) and age(each) > age(name))
+    return sorted(alike, key=age)
+
+
+def _is_superseded(name: str, found: dict[str, Findings]) -> bool:
+    """Whether training was taken up again from before its failure, and got at least as far."""
+    first_bad, last = found[name].diagnosis.first_bad_step, _last_step(found[name])
+    later = list(takewhile(_start, (found[each] for each in _later_attempts(name, found))))
+    went_back = any(first_bad is None or _start(each) <= first_bad for each in later)
+    return went_back and any(_last_step(each) >= last for each in later)
 
 
 def examine_folder(root: Path, given: Given) -> Findings:
@@ -99,17 +103,20 @@ def examine_folder(root: Path, given: Given) -> Findings:
     if not found:
         raise LogError(" ".join(unread) or f"this folder holds no training log. {WHAT_TO_PASS}")
     found = {name: each for name, each in found.items() if not each.is_guess} or found
-    furthest, superseded = max(map(_last_step, found.values())), _superseded(found)
+    furthest = max(map(_last_step, found.values()))
 
     def order(name: str) -> tuple[bool, int, bool, int]:
         each = found[name]
         # A checkpoint is older than the other logs, which show what came of its last steps.
         is_stale = _CHECKPOINT.search(name) is not None and _last_step(each) < furthest
         is_void = not each.series or (each.is_glimpse and each.diagnosis.verdict == "unclear")
-        is_moot = is_stale or is_void or name in superseded
+        is_moot = is_stale or is_void or _is_superseded(name, found)
         return is_moot, precedence(each.diagnosis), each.has_counted_steps, -each.record_count
 
     name = min(found, key=order)
+    notes = [f"The verdict and the lines are from {name}.", *unread]
+    for newest in _later_attempts(name, found)[-1:]:
+        notes.append(f"A later attempt, {newest}, is {found[newest].diagnosis.verdict} by itself.")
     runs = [
         dataclasses.replace(run, name=file if len(each.runs) == 1 else f"{file}: {run.name}")
         for file, each in found.items()
@@ -119,7 +126,7 @@ def examine_folder(root: Path, given: Given) -> Findings:
     return dataclasses.replace(
         found[name],
         trainers=list(dict.fromkeys(t for each in found.values() for t in each.trainers)),
-        notes=[f"The verdict and the lines are from {name}.", *unread, *found[name].notes],
+        notes=[*notes, *found[name].notes],
         runs=runs,
         loss_lines=LossLines(*map(sum, counts)),
     )

@@ -110,7 +110,8 @@ def read(
     start, line, broke = head.decode(encoding, "replace"), 1, False
     if _JSON_DOCUMENT.match(start):
         kind = trainers.TRAINER_STATE if '"log_history"' in start else trainers.JSON
-        line, broke = json_rows.read_document(text, _rows_to(take, Objects(notes, given, kind)))
+        take_row = _rows_to(take, Objects(notes, given, kind))
+        line, broke = json_rows.read_document(text, notes, take_row)
         if broke:
             notes.add(f"The JSON breaks at line {line}. Any later lines were read one by one.")
         line += 1
@@ -118,6 +119,6 @@ def read(
     _read_lines(text, line, Lines(notes, given, take), notes)
     if broke and notes.loss_lines.used == used:
         notes.damage = f"The JSON is damaged at line {line - 1}, and no later loss could be read."
-    if not head:
+    if not head and not codec:
         return "it is empty. Most trainers log to standard error, so redirect that too: 2>&1."
     return f"it is binary, not text. {WHAT_TO_PASS}" if "\0" in start and not broke else None

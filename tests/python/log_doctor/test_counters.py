@@ -88,7 +88,7 @@ def test_a_count_that_is_taken_for_the_loss_is_no_divergence():
 @pytest.mark.parametrize(("head", "row"), [("", "step {} loss {}"), ("step,loss\n", "{},{}")])
 def test_a_number_that_is_cut_before_its_exponent_is_left_out(head, row):
     log = head + "\n".join(row.format(n, f"{5 / n:.3e}") for n in range(900, 1100, 10))
-    for cut in range(1, 8):
+    for cut in range(1, 9):
         assert outcome(log[:-cut]) == ("healthy", None)
     assert "may be cut off" in " ".join(read(log[:-4]).notes)
     for last in ("4421.3", "5.211e+00", "5.211\n"):

@@ -50,7 +50,8 @@ def outcome_of(folder):
     ],
 )
 @pytest.mark.parametrize(
-    ("first", "last", "is_cleared"), [(110, 200, True), (110, 150, False), (10, 200, False)]
+    ("first", "last", "is_cleared"),
+    [(110, 200, True), (110, 150, False), (10, 200, False)],
 )
 def test_only_a_resumed_run_that_got_as_far_clears_a_failure(
     names, first, last, is_cleared, tmp_path
@@ -65,6 +66,14 @@ def test_neither_another_experiment_nor_an_earlier_attempt_clears_it(names, tmp_
     write(tmp_path / names[0] / "metrics.csv", BAD)
     write(tmp_path / names[1] / "metrics.csv", {n: x for n, x in GOOD.items() if n > 100})
     assert outcome_of(tmp_path) == ("nan-loss", 130)
+
+
+def test_an_attempt_that_resumed_after_a_blow_up_does_not_clear_it(tmp_path):
+    blown = {n: loss if n < 130 else 40 + loss for n, loss in GOOD.items()}
+    write(tmp_path / "version_0/metrics.csv", blown)
+    write(tmp_path / "version_1/metrics.csv", {n: x for n, x in blown.items() if n > 150})
+    assert outcome_of(tmp_path) == ("diverged", 130)
+    assert "A later attempt, version_1" in " ".join(examine_folder(tmp_path, {}).notes)
 
 
 def test_no_damaged_byte_of_an_event_file_hides_its_end(tmp_path):

@@ -1,5 +1,7 @@
 """Skips that a loop announces in its own words, and other uses of those words."""
 
+import random
+
 import pytest
 
 from support.logs.reading import column, outcome, read
@@ -64,6 +66,10 @@ def test_a_run_whose_every_step_is_said_to_be_skipped_has_collapsed(line):
         "skipped evaluation",
         "skipped 2 samples with NaN labels",
         "checkpoint skipped",
+        "skipped 7 long sentences",
+        "skipping 2 sequences (token overflow)",
+        "skipping optimizer step (accumulating gradients)",
+        "NaN check passed, nothing to skip",
     ],
 )
 def test_other_uses_of_the_word_are_no_skips(words):
@@ -82,3 +88,50 @@ def test_a_scale_is_followed_down_however_it_is_rounded(spelling):
     diagnosis = read(log).diagnosis
     assert (diagnosis.verdict, diagnosis.first_bad_step) == ("collapse", 101)
     assert "At least 150 steps were skipped in a row" in diagnosis.evidence
+
+
+COUNTS = [
+    "step {n} loss {loss} skipped={total}",
+    "step {n} loss {loss} skips {new}",
+    "step {n} | loss {loss} | loss scale 1024 | skipped so far: {total}",
+    "step {n} loss {loss} grad_norm 1.1 overflows={total}",
+    "step {n} loss {loss}, {total} steps skipped",
+    "step {n} loss {loss} skipped {total}/{n}",
+    "Epoch {epoch}: loss {loss}, {new} of 50 updates skipped, loss scale 1024",
+]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("line", COUNTS)
+@pytest.mark.parametrize(("share", "verdict"), [(0.002, "healthy"), (0.3, "skipping")])
+def test_a_count_of_skips_is_told_from_a_running_total(share, verdict, line, seed):
+    rng = random.Random(seed)
+    counts = [4, 0, 0] + [sum(rng.random() < share for _ in range(50)) for _ in range(27)]
+    findings = read(
+        "".join(
+            line.format(n=50 * n, epoch=n, loss=1 + 2 / n, new=new, total=sum(counts[:n])) + "\n"
+            for n, new in enumerate(counts, 1)
+        )
+    )
+    assert findings.diagnosis.verdict == verdict
+    assert column(findings, "skipped") == counts
+
+
+def test_a_count_of_skips_does_not_hide_the_nan_beside_it():
+    log = "".join(f"Epoch {n}: loss {2 / n}, 0 of 50 updates skipped\n" for n in range(1, 9))
+    assert outcome(log + "Epoch 9: loss nan, 50 of 50 updates skipped\n")[0] != "healthy"
+
+
+def test_a_counter_shows_skipping_in_a_log_with_no_loss():
+    log = "".join(f"step {10 * n} loss_scale 1024 skipped_steps={3 * n}\n" for n in range(1, 60))
+    assert outcome(log)[0] == "skipping"
+
+
+@pytest.mark.parametrize(
+    ("counts", "verdict"),
+    [([0] * 20 + [4] + [10] * 9, "collapse"), ([n // 9 for n in range(99)], "healthy")],
+)
+def test_a_count_that_stays_at_the_length_of_the_interval(counts, verdict):
+    rows = enumerate(counts, 1)
+    log = "".join(f"step {10 * n} loss {1 + 2 / n} skips {count}\n" for n, count in rows)
+    assert outcome(log)[0] == verdict

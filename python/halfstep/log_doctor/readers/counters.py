@@ -19,6 +19,11 @@ UNIT = re.compile(r"[%A-Za-z/]|:$|[.-]$| ?(?:s|ms|sec|seconds|min|it|[KMG]i?B)\b
 _BRACKETED_PAIR = re.compile(r"\s*\[#, *#\]")
 _DARKNET_STEP = re.compile(r"#(?:, #)?: #, # avg")
 _COUNT = re.compile(r"\d[\d,]{0,18}(?:\.\d+)?(?:e\+\d\d)?")
+_STEPS, _OF = r"(?: (?:optimi[sz]er )?(?:steps|updates|batches|iterations))", r"(?:/#| of #)"
+_COUNTED_SKIPS = re.compile(
+    rf"(?i)#(?:{_OF}{_STEPS}?|{_STEPS})(?: were)? skipped(?: so far)?(?!\W{{1,2}}#)"
+    rf"|\bskip(?:ped|s){_STEPS}?(?: so far\W{{1,2}}#|\W{{1,2}}#{_OF}(?: steps|(?! [a-z]+s\b)))"
+)
 _DATE_MARK = re.compile(r"[-:/,.]")
 _NO_STEP = re.compile(r"time|sec|elapsed|eta|mem|rank|gpu|worker|device|layer|size|len")
 _MAX_COUNT = 10**9  # beyond it, a number that grows is a clock
@@ -45,6 +50,24 @@ def with_unnamed_counters(fields: list[Field], gaps: list[str], shape: str) -> l
         if before.endswith("[") or before.lower().rstrip(": ").endswith("train"):
             return [*fields, Field(unnamed[0] - 1, "", epoch)]
     return fields
+
+
+def with_counted_skips(fields: list[Field], numbers: Sequence[str], shape: str) -> list[Field]:
+    """Beside a loss: "3 of 50 updates skipped", "3 steps skipped", "skipped so far: 3"."""
+    match = _COUNTED_SKIPS.search(shape)
+    if not match or not any("loss" in each.meaning.role.split() for each in fields):
+        return fields
+    first, end = (shape.count("#", 0, place) for place in match.span())
+    is_step = any(f.index == first and f.name and f.name in shape[: match.start()] for f in fields)
+    if not all(map(str.isdigit, numbers[first:end])) or (is_step and match[0][0] == "#"):
+        return fields
+    fields = [each for each in fields if not first <= each.index < end]
+    role = "skipped_so_far" if "far" in match[0] else "skip_count"
+    if end - first == 2:  # which counts the steps of an epoch, where nothing else does
+        fields.append(Field(first + 1, "", Meaning("skipped_among", 0)))
+        if not any(each.meaning.role in ("step", "batch", "position") for each in fields):
+            fields.append(Field(first + 1, "", Meaning("batch", 0)))
+    return [*fields, Field(first, "skipped", Meaning(role, 0))]
 
 
 def could_count(gaps: list[str], numbers: Sequence[str], index: int) -> bool:

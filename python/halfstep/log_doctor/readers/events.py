@@ -25,7 +25,9 @@ def _scalars(path: Path, notes: Notes) -> Iterator[tuple[int, str, float]]:
         except errors.OutOfRangeError:
             return
         except errors.DataLossError as error:
-            if "has truncated record" not in error.message:  # as while it is being written
+            if "has truncated record" in error.message:  # as while it is being written
+                notes.add(f"An event file is cut off. It was read up to step {event.step}.")
+            else:
                 notes.damage = f"An event file is damaged, and ends at step {event.step}."
                 notes.add(notes.damage)
             return

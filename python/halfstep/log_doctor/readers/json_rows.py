@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import json_stream
 
-from halfstep.log_doctor.problems import MAX_JSON_DEPTH, LogError
+from halfstep.log_doctor.problems import MAX_JSON_DEPTH, LogError, Notes
 
 Row = dict[str, object]
 TOO_DEEP = f"JSON is nested beyond the limit of {MAX_JSON_DEPTH} levels"
@@ -52,7 +52,9 @@ class _ByLine(io.TextIOBase):
         return piece
 
 
-def read_document(text: TextIO, take: Callable[[int, Row], object]) -> tuple[int, bool]:
+def read_document(
+    text: TextIO, notes: Notes, take: Callable[[int, Row], object]
+) -> tuple[int, bool]:
     """Reads to the end of the document, or to where it breaks. Returns that line, and whether
     it broke before the end of the file."""
     lines = _ByLine(text)
@@ -86,6 +88,8 @@ def read_document(text: TextIO, take: Callable[[int, Row], object]) -> tuple[int
     except (ValueError, StopIteration):
         pass
     broke = not is_whole and not lines.ended
+    if not (is_whole or broke):
+        notes.add("The JSON is cut off. It was read up to the cut.")
     if row and (is_whole or broke):  # where the file is cut off, so may its last number be
         take(start, row)
     return lines.line, broke

@@ -27,7 +27,7 @@ WITNESSES = ("accuracy", "error_rate", "cross_entropy", "term_weight")
 _REALS = ("grad_norm", "loss_scale", "sample_size", "lr", "epoch", "discriminator_loss", *WITNESSES)
 _PERPLEXITY = ("ppl", "perplexity")
 _CROSS_ENTROPY = {"lm", "mlm", "ce", "xent", "softmax", "crossentropy", "cross"}
-_COUNTS = ("step", "total", "batch", "skipped", "skipped_so_far")
+_COUNTS = ("step", "total", "batch", "skipped", "skipped_so_far", "skip_count", "skipped_among")
 
 
 @dataclass(frozen=True)

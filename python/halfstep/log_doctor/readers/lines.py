@@ -32,7 +32,7 @@ _HINT = re.compile(
     rf"step|it|epoch|batch|nan|trl|tel|avg|/ *\d|\[\d|{_HEADER_HINT.pattern}|{messages.HINT}"
 )
 _VALUE = re.compile(r"[.nN]")  # in a number that is no count
-_MANTISSA = re.compile(r"(?<![\w.])\d\.\d*(?:[eE][-+]?0?)?$")
+_MANTISSA = re.compile(r"(?<![\w.])\d(?:\.\d*)?(?:[eE][-+]?0?)?$")
 _ROUNDED = re.compile(r"0\.00+")
 _Known = tuple[Shape, bool]  # and whether its words could announce a skip or a stop
 _MAX_SHAPES = 4096
@@ -178,6 +178,7 @@ class Lines:
         return known
 
     def _read_text(self, line: int, whole: str) -> list[Entry]:
+        whole = whole.replace("\u00a0", " ")  # as a paste from a web page has
         text = whole[:_MAX_ANALYSED]
         gaps, numbers = _split(text)
         key = tuple(gaps)

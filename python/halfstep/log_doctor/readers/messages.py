@@ -22,13 +22,14 @@ _SOURCE_CODE = re.compile(
 )
 _CAUSE = re.compile(rf"(?i){_NOT_FINITE}|overflow|\bnorm\b|\bspike|invalid (?:loss|grad)")
 # The verb, with a step or nothing as its object. It is no metric's name, and follows no count.
-_VERB = r"(?<!\bno )(?<!\bnot )(?<!\bnone )(?<!\b0 )\bskip(?:ped|ping)?\b"
+_VERB = r"(?<!\bno )(?<!\bnot )(?<!\bnone )(?<!\b0 )(?<!nothing to )\bskip(?:ped|ping)?\b"
 _NO_OBJECT = (
     r"(?= *$|[.!,;\])](?!\w)| *[(\[|-](?<=\s.)| (?:due|because|as|for|on|at|by)\b"
     r"|: (?![-+.\d\[]|(?:true|false|yes|no|none)\b))"
 )
 _SKIP = re.compile(
-    rf"(?i)\bskipping\b|{_VERB}(?: (?:this |the |current )*{_UNIT}(?![:=])|{_NO_OBJECT})"
+    rf"(?i)\bskipping\b(?! \d+ (?!steps?\b|updates?\b|batch))"
+    rf"|{_VERB}(?: (?:this |the |current )*{_UNIT}(?![:=])|{_NO_OBJECT})"
     rf"|{_UNIT}(?: \d+)?(?: was| is| will be)? skipped\b(?![:=]| \w+:)"
     r"|\b(?:do not|not) updat|overflow detected, (?:ignoring|setting)|scale is: \S+ ?decrease"
     r"|decreased lg_loss_scale"
@@ -121,12 +122,13 @@ class Messages:
             return True
         if entry.trainer is DEEPSPEED_FUSED and (self._fused or _FUSED_STEP.search(text)):
             return self._read_fused(entry)
-        if entry.skipped is not None or entry.skipped_so_far is not None:
+        if (entry.skipped, entry.skipped_so_far, entry.skip_count) != (None, None, None):
             return False
         if entry.step is not None and (flag := _skip_flag(text)) is not None:
             entry.skipped = int(flag)
             return flag
-        if not _SKIP.search(text) or not (_CAUSE.search(text) or _PLAIN_SKIP.search(text)):
+        is_plain = _PLAIN_SKIP.search(text) and "accumul" not in text.lower()
+        if not _SKIP.search(text) or not (is_plain or _CAUSE.search(text)):
             return False
         entry.skipped = 1
         self._has_apex_skip |= entry.trainer.name == "apex"

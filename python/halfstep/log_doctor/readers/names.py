@@ -61,7 +61,9 @@ _USUAL = {
     "sample_size": "samplesize",
     "lr": "lr learningrate",
     "skipped": "skipped skip overflow foundinf isskipped stepskipped skippediterations",
-    "skipped_so_far": "skippedsteps numskipped totalskipped",
+    "skipped_so_far": "skippedsteps numskipped totalskipped totalskips",
+    "skip_count": "skips nskips numskips nskipped skipcount skippedcount overflows noverflows "
+    "numoverflows overflowcount skippedupdates",
     "run": "run runname runid experiment trial",
 }
 _EXACT = {

@@ -13,6 +13,7 @@ from halfstep.log_doctor.readers.counters import (
     UNIT,
     Rows,
     follow_counter,
+    with_counted_skips,
     with_unnamed_counters,
 )
 from halfstep.log_doctor.readers.guess import guess, validation_as_guess
@@ -22,7 +23,7 @@ from halfstep.log_doctor.trainers import recognise
 
 # It begins with a set of characters, which lets the search leap over all others.
 NUMBER = re.compile(
-    r"([-+.\dnNiI]"
+    r"([-+.\dnNiI](?<![a-z]-)"
     # Digits that follow a letter are part of a name, unless the name is a counter's.
     r"(?:(?<![\w.].)|(?<=[sS]tep.)|(?<=poch.)|(?<=[iI]ter.)|(?<=\b[eE]p.)|(?<=\b[iI]t.)"
     # In "step_20: loss_-2.3" they are values, but not in a path or in "loss_2: 0.5".
@@ -35,7 +36,7 @@ NUMBER = re.compile(
 )
 _NAME_BEFORE = re.compile(
     r"((?:[A-Za-z][\w./@-]* ){0,2}[A-Za-z][\w./@-]*?)(?: is| was|['\"],)?"
-    r"(?:[\s:=\[\]('\"*\uff1a]|- |->|tensor\(|array\(|np\.float\d\d\()*$"
+    r"(?:[\s:=\[\]('\"*\uff1a\u2192]|(?<=[ .])\.|- |->|tensor\(|array\(|np\.float\d\d\()*$"
 )
 _NAME_AFTER = re.compile(
     r" ?(?:training )?(epoch|batch|batches|iter|steps|(?:avg )?loss|avg(?=,))\b(?![\s:=\[(]*$)"
@@ -43,11 +44,11 @@ _NAME_AFTER = re.compile(
 )
 # As in "Average loss at step 200: 2.3".
 _NAME_BEFORE_COUNTER = re.compile(
-    r"(?i)(?:\w+ )?loss(?= (?:\(.*\) )?(?:at|for|after|in|on) \w+\W*$)"
+    r"(?i)(?:\w+ )?(?:loss|cost)(?= (?:\(.*\) )?(?:at|for|after|in|on) \w+\W*$)"
 )
 _PREPOSITION = re.compile(r" (?:at|for|after|in|on|over|@)(?: the last)? *$")
 _AFTER_COUNT = re.compile(r" *|\]?(?: (?:[a-z]+[ -])?([a-z]+(?<!lo)s))? ?(?:[:=]| is) *")
-_THINGS = re.compile(r" ([a-z]+s)(?: (?!per)[a-z]|[.,]|$)")  # as in "skipped 2 samples"
+_THINGS = re.compile(r" (?:[a-z]+ )?([a-z]+s)(?: (?!per)[a-z]|[.,]|$)")  # "skipped 2 samples"
 _OR_HELD_OUT = re.compile(r"(?i)(?<=train)/(?:test|val[a-z]*|dev)")
 _AT_ONE = re.compile(r"(?i)(?<![\w/])(?:(?:prec|acc)@|top-)$")
 _BECAME = re.compile(r" ?(?:-+>|to )")  # after a former value, as in "improved from inf to 2.3"
@@ -120,7 +121,7 @@ def _named(gap: str, follows_number: bool, alone: bool) -> tuple[str, Meaning | 
     # Any word may come before a counter, but not those of "warmup step" or "total steps".
     is_count = words[-1].endswith("s") and words[-2].lower() not in names.TRAINING
     is_setting = names.SETTINGS & {*names.words_of(words[-2])}
-    if is_count or is_setting or (whole and whole.role.startswith("skipped")):
+    if is_count or is_setting or (whole and whole.role.startswith("skip")):
         return name, whole
     return words[-1], last
 
@@ -283,7 +284,7 @@ def analyse(
     if is_final_summary or is_verdict or (len(_SETTINGS.findall(shape)) >= 4 and not given):
         return Shape(Layout(trainer), is_dump=True, is_other=True, mentions_loss=mentions_loss)
     fields = _yolo_row(shape, numbers) or list(_fields(gaps, numbers, shape))
-    fields = with_unnamed_counters(fields, gaps, shape)
+    fields = with_unnamed_counters(with_counted_skips(fields, numbers, shape), gaps, shape)
     mentions_loss |= any("loss" in each.meaning.role.split() for each in fields)
     fields = _given(fields, shape, given)
     # A value that runs on into other bytes, as in "2?30", is not known.
