@@ -125,10 +125,12 @@ static bool ends_in_skips(const run *state, bool has_ended)
 }
 
 /* A sample seldom catches even one of a healthy run's skips. */
-static bool skips_often(const skip_share *share)
+static bool skips_often(const skip_share *share, bool has_ended)
 {
     const double part = halfstep_skip_share_of(share);
-    return (share->bursts >= 4.0 && part >= 0.3) ||
+    /* A live run will soon show more, but a paste will not. */
+    const double bursts = has_ended && share->steps >= 8.0 && share->skips >= 4.0 ? 2.0 : 4.0;
+    return (share->bursts >= bursts && part >= 0.3) ||
            (is_sample(share) && share->bursts >= 3.0 && share->skips >= 4.0 && part >= 0.15);
 }
 
@@ -146,7 +148,7 @@ static doubt find_doubt(const run *state, const skip_share *share, bool has_ende
         return DOUBT_NAN_NORMS;
     if (state->has_scale && state->scale < 1.0)
         return DOUBT_LOW_SCALE;
-    if (skips_often(share))
+    if (skips_often(share, has_ended))
         return DOUBT_SHARE;
     return !has_ended && relapsed(state, 0.4) ? DOUBT_RELAPSE : DOUBT_NONE;
 }

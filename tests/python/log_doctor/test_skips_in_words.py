@@ -44,6 +44,7 @@ def ending_in(line):
         "step {n} skipped: NaN gradients",
         "[step {n}] skipped because the gradients are not finite",
         "GradScaler skipped step {n}",
+        "step {n}: overflow, update dropped",
         "iter {n} | inf grads | skip",
         "step {n} loss {loss} skipped=True",
         "step {n} loss {loss} found_inf: true",
@@ -134,4 +135,15 @@ def test_a_counter_shows_skipping_in_a_log_with_no_loss():
 def test_a_count_that_stays_at_the_length_of_the_interval(counts, verdict):
     rows = enumerate(counts, 1)
     log = "".join(f"step {10 * n} loss {1 + 2 / n} skips {count}\n" for n, count in rows)
+    assert outcome(log)[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("skipped", "verdict"), [({3, 4}, "healthy"), ({2, 3, 7, 8}, "unclear"), ({2, 7}, "healthy")]
+)
+def test_a_paste_in_which_many_steps_are_skipped_shows_no_health(skipped, verdict):
+    log = "".join(
+        f"step {500 + n} loss {2 - n / 99} loss_scale 4096 overflow={n in skipped}\n"
+        for n in range(10)
+    )
     assert outcome(log)[0] == verdict

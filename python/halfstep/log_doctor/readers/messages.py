@@ -32,7 +32,7 @@ _SKIP = re.compile(
     rf"|{_VERB}(?: (?:this |the |current )*{_UNIT}(?![:=])|{_NO_OBJECT})"
     rf"|{_UNIT}(?: \d+)?(?: was| is| will be)? skipped\b(?![:=]| \w+:)"
     r"|\b(?:do not|not) updat|overflow detected, (?:ignoring|setting)|scale is: \S+ ?decrease"
-    r"|decreased lg_loss_scale"
+    rf"|decreased lg_loss_scale|{_UNIT}(?: was)? (?:dropped|discarded|ignored)\b"
 )
 # A batch may be skipped for its data, so only a step or an update needs no cause.
 _STEP = r"(?:optimi[sz]er )?(?:step|update)\b"
