@@ -15,6 +15,7 @@ NOT_UNDERSTOOD = Diagnosis(
     "Much of it was not understood.",
     "Name the loss with --loss NAME and the step with --step NAME, or pass the run's metrics file.",
 )
+_COUNT_SKIPS = "Log the number of skipped steps so far beside the loss, as in skipped_steps=12."
 _LAST_STATE = Diagnosis(
     "unclear",
     None,
@@ -91,4 +92,7 @@ def of_whole_log(chosen: Judged, judged: list[Judged], notes: Notes) -> Diagnosi
     is_scraps = track.restarts >= 2 and 0 < track.lines < 2 * track.restarts
     if is_scraps or lines.not_understood > max(1, lines.used):
         return NOT_UNDERSTOOD
+    if notes.unread_skips >= max(5, 0.5 * lines.used):
+        evidence = f"{notes.unread_skips:,} lines may tell of skips, and were not understood."
+        return Diagnosis("unclear", None, evidence, _COUNT_SKIPS)
     return notes.alarms.doubt() or _of_last_line(chosen, judged) or diagnosis

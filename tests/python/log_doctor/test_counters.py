@@ -108,3 +108,12 @@ def test_a_resumed_trainer_that_repeats_its_first_losses_keeps_its_steps():
     findings = read(attempt(bad) + attempt({n: x for n, x in good.items() if n > 100}))
     assert [run.diagnosis.verdict for run in findings.runs] == ["nan-loss", "healthy"]
     assert column(findings, "step") == list(good)
+
+
+def test_the_last_state_of_a_bar_stays_with_its_earlier_ones():
+    log = "".join(
+        f"{10 * n}%|###| {n}/10 [00:0{n - 1}<00:01, 9.0it/s, loss={'nan' if n == 10 else 2 / n}]\r"
+        for n in range(1, 11)
+    )
+    assert column(read(log), "step") == list(range(1, 11))
+    assert outcome(log) == ("nan-loss", 10)

@@ -320,3 +320,24 @@ def test_apex_divides_by_zero_once_its_scale_has_vanished():
     error = "ZeroDivisionError: float division by zero\n"
     assert outcome(skip + "...\n" + error)[0] == "collapse"
     assert outcome(log_of("step {step} loss {loss}", LOSSES[:3]) + error) == ("healthy", None)
+
+
+def test_a_heading_may_mark_the_next_line_as_validation():
+    log = "".join(
+        f"Epoch {epoch}\n"
+        + "".join(f"loss: {2 / (epoch + n / 5):.4f}  [{64 * n}/320]\n" for n in range(5))
+        + f"Test Error:\n Accuracy: 41.0%, Avg loss: {epoch**3}.5\n"
+        for epoch in range(1, 7)
+    )
+    findings = read(log)
+    assert (findings.diagnosis.verdict, findings.record_count) == ("healthy", 30)
+    assert findings.loss_lines.validation == 6
+
+
+def test_a_guess_takes_a_total_alone_and_no_part_of_the_time():
+    log = "".join(
+        f"12:00:{n + 10}.5 it {n} total {6 / n:.2f} rec {4 / n:.2f} reg {2 / n:.2f}\n"
+        for n in (1, 2, 4, 5)
+    )
+    assert column(read(log), "loss") == [6, 3, 1.5, 1.2]
+    assert column(read(log.replace("total", "aux")), "loss") == pytest.approx([12, 6, 3, 2.4])

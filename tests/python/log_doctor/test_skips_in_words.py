@@ -46,6 +46,8 @@ def ending_in(line):
         "GradScaler skipped step {n}",
         "step {n}: overflow, update dropped",
         "iter {n} | inf grads | skip",
+        "step {n} loss {loss} SKIP",
+        'step={n} msg="step skipped"',
         "step {n} loss {loss} skipped=True",
         "step {n} loss {loss} found_inf: true",
         "{{'step': {n}, 'loss': {loss}, 'overflow': True}}",
@@ -96,6 +98,9 @@ COUNTS = [
     "step {n} loss {loss} skips {new}",
     "step {n} | loss {loss} | loss scale 1024 | skipped so far: {total}",
     "step {n} loss {loss} grad_norm 1.1 overflows={total}",
+    "step {n} loss {loss} skipped_total={total}",
+    "step {n} loss {loss} overflow_steps {total}",
+    "step {n} loss {loss} skipped {new}/50 updates",
     "step {n} loss {loss}, {total} steps skipped",
     "step {n} loss {loss} skipped {total}/{n}",
     "Epoch {epoch}: loss {loss}, {new} of 50 updates skipped, loss scale 1024",
@@ -147,3 +152,48 @@ def test_a_paste_in_which_many_steps_are_skipped_shows_no_health(skipped, verdic
         for n in range(10)
     )
     assert outcome(log)[0] == verdict
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "step {n}: overflow, loss scale lowered to {scale}",
+        "step {n}: inf in gradients, scale {old} -> {scale}, step skipped",
+        "step {n}: found NaN, halving the scale; the scale is now {scale}",
+        "Found NaN, decreased lg_loss_scale to {power}",
+    ],
+)
+def test_a_scale_that_is_lowered_for_a_cause_is_one_skip(words):
+    lines = [
+        words.format(n=n, power=power, old=2.0 ** (power + 1), scale=2.0**power)
+        for n, power in enumerate(range(10, -4, -1), 101)
+    ]
+    findings = read(START + "\n".join(lines) + "\n")
+    assert (findings.diagnosis.verdict, findings.diagnosis.first_bad_step) == ("collapse", 101)
+    assert sum(filter(None, column(findings, "skipped"))) == len(lines)
+    assert column(findings, "loss_scale")[-1] == 2.0**-3
+
+
+def test_a_scale_that_is_lowered_for_no_cause_is_no_skip():
+    assert outcome(ending_in("step {n} loss {loss}, reducing the image scale")) == ("healthy", None)
+
+
+@pytest.mark.parametrize(("every", "verdict"), [(1, "unclear"), (40, "healthy")])
+def test_lines_about_overflows_that_are_not_understood_leave_a_doubt(every, verdict):
+    findings = read(
+        "".join(
+            f"step {n} loss {3 - n / 200}\n"
+            + "the optimizer sat out an overflow\n" * (n % every == 0)
+            for n in range(1, 101)
+        )
+    )
+    assert findings.diagnosis.verdict == verdict
+    assert any("sat out an overflow" in note for note in findings.notes)
+
+
+@pytest.mark.parametrize(
+    "words", ["overflow check: none", "grad scaler: 0 skips", "skipped a file"]
+)
+def test_lines_that_tell_of_no_skip_leave_none(words):
+    log = "".join(f"step {n} loss {3 - n / 200}\n{words}\n" for n in range(1, 101))
+    assert outcome(log) == ("healthy", None)

@@ -22,7 +22,7 @@ _COUNT = re.compile(r"\d[\d,]{0,18}(?:\.\d+)?(?:e\+\d\d)?")
 _STEPS, _OF = r"(?: (?:optimi[sz]er )?(?:steps|updates|batches|iterations))", r"(?:/#| of #)"
 _COUNTED_SKIPS = re.compile(
     rf"(?i)#(?:{_OF}{_STEPS}?|{_STEPS})(?: were)? skipped(?: so far)?(?!\W{{1,2}}#)"
-    rf"|\bskip(?:ped|s){_STEPS}?(?: so far\W{{1,2}}#|\W{{1,2}}#{_OF}(?: steps|(?! [a-z]+s\b)))"
+    rf"|\bskip(?:ped|s){_STEPS}?(?: so far\W{{1,2}}#|\W{{1,2}}#{_OF}(?:{_STEPS}|(?! [a-z]+s\b)))"
 )
 _DATE_MARK = re.compile(r"[-:/,.]")
 _NO_STEP = re.compile(r"time|sec|elapsed|eta|mem|rank|gpu|worker|device|layer|size|len")

@@ -36,10 +36,12 @@ def guess(known: Layout, gaps: list[str], numbers: list[str], labels: list[str])
         and (names.meaning(label) or _UNKNOWN).role == _UNKNOWN.role
         and not UNIT.match(gaps[index + 1])
         and not (index and gaps[index] in ("-", "/", "."))
+        and not (index > 1 and gaps[index] == gaps[index - 1] == ":")  # the seconds of a time
         and not any(
             _NO_LOSS.match(word) or word in names.HELD_OUT for word in names.words_of(label)
         )
     ]
+    values = [index for index in values if labels[index].lower() == "total"][:1] or values
     lead = names.words_of(" ".join(gaps[: values[0] + 1])) if values else []
     if not values or (names.HELD_OUT.intersection(lead) and not names.TRAINING.intersection(lead)):
         return None

@@ -11,6 +11,7 @@ from halfstep.log_doctor.readers import json_rows, messages
 from halfstep.log_doctor.readers.blocks import Blocks
 from halfstep.log_doctor.readers.columns import Objects, note_names
 from halfstep.log_doctor.readers.layout import Given
+from halfstep.log_doctor.readers.names import HELD_OUT
 from halfstep.log_doctor.readers.nearby import Nearby
 from halfstep.log_doctor.readers.shapes import NUMBER, Shape, analyse, number
 from halfstep.log_doctor.readers.table import Table, assume_header, find_header
@@ -33,6 +34,8 @@ _HINT = re.compile(
 )
 _VALUE = re.compile(r"[.nN]")  # in a number that is no count
 _MANTISSA = re.compile(r"(?<![\w.])\d(?:\.\d*)?(?:[eE][-+]?0?)?$")
+_SKIP_HINT = re.compile("skip|overflow")
+_HELD_OUT_HEADING = re.compile(rf"(?i)(?:{'|'.join(HELD_OUT)})(?: [a-z]+)?:")
 _ROUNDED = re.compile(r"0\.00+")
 _Known = tuple[Shape, bool]  # and whether its words could announce a skip or a stop
 _MAX_SHAPES = 4096
@@ -59,6 +62,7 @@ class Lines:
         self._nearby = Nearby(take)
         self._has_loss = False
         self._last_record = ""
+        self._held_out_line = 0  # the one below a heading such as "Test error:"
         self._rank = 0, ""  # a line's mark holds for all that carriage returns part in it
         self._tables: list[Table] = []  # the one in use, and a later line that may be a header
         self._upcoming = Upcoming(lambda text: _split(text[_rank_end(text) :]))
@@ -89,6 +93,8 @@ class Lines:
             self._nearby.wiped |= bool(text)
         elif len(bare) < 60 and (fold := _FOLD.fullmatch(bare)):
             self._nearby.fold = f"fold {fold[1]}"
+        elif len(bare) < 30 and _HELD_OUT_HEADING.fullmatch(bare):
+            self._held_out_line = line + 1
         elif self._blocks.takes(bare):
             for number_of, joined in self._blocks.add(line, bare):
                 self._read_glued(number_of, joined, cut_off and joined is bare)
@@ -165,6 +171,10 @@ class Lines:
         shape = analyse(text, gaps, numbers, self._given, guessing, self._upcoming.rows_like)
         note_names(shape.layout, self._given, self._notes)
         self._notes.has_last_state_only |= shape.layout.trainer is trainers.LIGHTNING_RICH
+        is_known = (
+            shape.is_dump or shape.layout.trainer.name
+        )  # which may tell one skip in three lines
+        shape.speaks_of_skips = not is_known and bool(_SKIP_HINT.search(text.lower()))
         known = shape, not shape.is_dump and messages.could_announce(text)
         shows_values = shape.layout.losses or shape.is_validation or shape.is_dump
         may_be_header = not shows_values and (self._given or _HEADER_HINT.search(text.lower()))
@@ -198,6 +208,9 @@ class Lines:
         if may_be_message and self._messages.read(entry):
             return [entry]
         is_record = shape.layout.measures and _counts(entry, self._has_loss)
+        is_held_out = line == self._held_out_line and entry.step is entry.epoch is None
+        is_held_out &= self._has_loss and entry.loss is not None and math.isfinite(entry.loss)
+        is_record &= not is_held_out
         if not shape.is_dump:
             self._see_nans(entry, key, shape, numbers, is_record)
             self._notes.lines_of_values += bool(shows_values or shape.mentions_loss)
@@ -206,9 +219,12 @@ class Lines:
             guessed = shape.guess.entry(line, text, values)
             guessed.label, guessed.is_guess = shape.guess.names["loss"], True
             self._take([guessed])
+        if shape.speaks_of_skips and not is_record and messages.speaks_of_skips(text):
+            self._notes.unread_skips += 1
+            self._notes.add(f"Line {line} may tell of skips: {text.strip()[:120]}", "skips")
         if is_record:
             return [entry]
-        if shape.is_validation:
+        if shape.is_validation or is_held_out:
             self._notes.loss_lines.validation += 1
         elif shape.mentions_loss and shape.is_other:
             self._notes.loss_lines.other += 1

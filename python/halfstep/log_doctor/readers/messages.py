@@ -10,11 +10,11 @@ from halfstep.log_doctor.readers.shapes import NUMBER, number
 from halfstep.log_doctor.trainers import DEEPSPEED_FUSED
 
 HINT = (
-    r"skip|overflow|loss.?scal|collapsed|error|exception|updat|detected|stopping|abort|exiting"
-    r"|current scale|terminating|diverged|found.?inf"
+    r"skip|overflow|scal[ei]|collapsed|error|exception|updat|detected|stopping|abort|exiting"
+    r"|terminating|diverged|found.?inf"
 )
 
-_VALUE = r"(\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)(?!\.?\d|[\d.eE+-]*[^\s!-~])"
+_VALUE = r"(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)(?!\.?\d|[\d.eE+-]*[^\s!-~])"
 _NOT_FINITE = r"(?:\b(?:nans?|infs?|infinite|infinity|non-?finite|not finite)\b)"
 _UNIT = r"(?:optimi[sz]er[ .]|gradient |weight )?(?:step|update|updating|batch|iteration|iter)\b"
 _SOURCE_CODE = re.compile(
@@ -27,22 +27,27 @@ _NO_OBJECT = (
     r"(?= *$|[.!,;\])](?!\w)| *[(\[|-](?<=\s.)| (?:due|because|as|for|on|at|by)\b"
     r"|: (?![-+.\d\[]|(?:true|false|yes|no|none)\b))"
 )
+_LOWERED = r"\b(?:reduc|lower|decreas|halv)(?:ed|ing|e(?= to))"
 _SKIP = re.compile(
     rf"(?i)\bskipping\b(?! \d+ (?!steps?\b|updates?\b|batch))"
     rf"|{_VERB}(?: (?:this |the |current )*{_UNIT}(?![:=])|{_NO_OBJECT})"
     rf"|{_UNIT}(?: \d+)?(?: was| is| will be)? skipped\b(?![:=]| \w+:)"
-    r"|\b(?:do not|not) updat|overflow detected, (?:ignoring|setting)|scale is: \S+ ?decrease"
-    rf"|decreased lg_loss_scale|{_UNIT}(?: was)? (?:dropped|discarded|ignored)\b"
+    r"|\b(?:do not|not) updat|overflow detected, (?:ignoring|setting)"
+    rf"|{_UNIT}(?: was)? (?:dropped|discarded|ignored)\b"
+    rf"|{_LOWERED}.{{0,30}}scale|scale.{{0,40}}{_LOWERED}"  # which a scaler does at each skip
 )
 # A batch may be skipped for its data, so only a step or an update needs no cause.
 _STEP = r"(?:optimi[sz]er )?(?:step|update)\b"
 _PLAIN_SKIP = re.compile(
     rf"(?i){_VERB} (?:the |this )?{_STEP}(?![:=])"
-    rf"|\b{_STEP}(?: \d+:?)?(?: was)? skipped[.!]? *$"
+    rf"|\b{_STEP}(?: \d+:?)?(?: was)? skipped[.!\"]? *$|(?-i:\bSKIP(?:PED)?\]? *$)"
 )
+_ANY_SKIPS = re.compile(r"overflow|skip.*(?:scal|grad)|(?:scal|grad).*skip")
+_NO_SKIPS = re.compile(r"(?<![\w.])(?:0|no|none|not|nothing|false)(?![\w.])|accumul")
 _FLAG = re.compile(r"(?i)([\w/]+)['\"]? ?[=:] ?(true|false)\b")
 _NEW_SCALE = re.compile(
-    rf"(?i)(?:reducing|setting|reduced|lowering|new)[\w ]{{0,30}}?(?:to:? |scale ?[=:] ?)+{_VALUE}"
+    rf"(?i)(?:(?:{_LOWERED}|setting|new)[\w ]{{0,30}}?(?:to:? |scale ?[=:] ?)+"
+    rf"|scaler?:? (?:\S+ -+> |(?:is )?now (?:at )?)){_VALUE}"
     rf"|(?:Attempted loss scale|current scale is): {_VALUE}, ?(?:but|decrease)"
 )
 _GAVE_UP = re.compile(
@@ -71,6 +76,14 @@ _PLACE = re.compile(
 def is_source_code(text: str) -> bool:
     """As a traceback quotes it."""
     return bool(_SOURCE_CODE.match(text))
+
+
+def speaks_of_skips(text: str) -> bool:
+    """Whether a line that was read as no skip may yet tell of some. A count of 0 tells of none."""
+    words = text[:1000].lower()
+    return (
+        bool(_ANY_SKIPS.search(words)) and not _NO_SKIPS.search(words) and not is_source_code(text)
+    )
 
 
 def could_announce(text: str) -> bool:
@@ -135,7 +148,8 @@ class Messages:
         if entry.step is None:  # "the loss is nan, skipping" belongs to no series
             entry.series, entry.loss, entry.grad_norm = "", None, None
         if match := _NEW_SCALE.search(text):
-            entry.loss_scale = number(match[1] or match[2])
+            scale = number(match[1] or match[2])
+            entry.loss_scale = 2.0 ** min(scale, 1000) if "lg_" in match[0] else scale
         if match := _SCALER.search(text):
             entry.engine = f"loss scaler {match[1]}"
         return True

@@ -34,6 +34,8 @@ _TERM_WEIGHT = re.compile(
     r"(?:\w+ )+(?:weight|w)|(?:\w+ )*(?:beta|lambda|coef\w*|anneal\w*)"
     r"|(?:lambda|beta|anneal\w*) \w+"
 )
+_SKIPS = {"skip", "skips", "skipped", "overflow", "overflows"}
+_OF_COUNT = {"n", "num", "count", "total", "steps", "updates", "batches", "grad", "scaler"}
 _FILLER = TRAINING | {"metrics", "current", "cur", "curr", "amp", "fp", "value", "optim"}
 _FILLER |= {"halfstep"}
 # Each role's usual names, best first, without their separators. Those after "|" are weak.
@@ -61,9 +63,7 @@ _USUAL = {
     "sample_size": "samplesize",
     "lr": "lr learningrate",
     "skipped": "skipped skip overflow foundinf isskipped stepskipped skippediterations",
-    "skipped_so_far": "skippedsteps numskipped totalskipped totalskips",
-    "skip_count": "skips nskips numskips nskipped skipcount skippedcount overflows noverflows "
-    "numoverflows overflowcount skippedupdates",
+    "skipped_so_far": "skippedsteps numskipped totalskipped",
     "run": "run runname runid experiment trial",
 }
 _EXACT = {
@@ -88,6 +88,8 @@ def meaning(name: str) -> Meaning | None:
     is_loss = any(word.endswith(("loss", "losses")) for word in words) and "scal" not in joined
     if joined in _EXACT and not (is_loss and name[-1].isdigit()):
         return _EXACT[joined]
+    if _SKIPS.intersection(words) and _SKIPS.union(_OF_COUNT).issuperset(words):
+        return Meaning("skipped_so_far" if "total" in words else "skip_count", 100)
     if is_loss and (whole := _WHOLE_LOSS.fullmatch(" ".join(words))):
         return Meaning("loss", 90 + (not whole[1]))
     if _TERM_WEIGHT.fullmatch(" ".join(words)) and not name[-1].isdigit():

@@ -19,6 +19,7 @@ class Nearby:
         # Counts that no loss has taken yet. Evaluation has a bar of its own, with another total.
         self._fresh: dict[int | None, Entry] = {}
         self._total: int | None = None
+        self._running: tuple[str, int | None] = "", None  # the loss and total of a bar
         self._last_epoch = 0.0
         self._held: list[Entry] = []
 
@@ -66,13 +67,18 @@ class Nearby:
         has_own_epoch = entry.epoch is not None
         if not has_own_epoch and not entry.in_table and entry.counter != "step":
             entry.epoch = self._epoch
-        if entry.counter != "nearby" and not (entry.in_bar and entry.step == entry.total):
+        is_finished = entry.in_bar and entry.step == entry.total
+        if entry.in_bar and not is_finished:
+            self._running = entry.series, entry.total
+        if entry.counter != "nearby" and (
+            not is_finished or self._running == (entry.series, entry.total)
+        ):
             if not has_own_epoch and entry.total and not entry.in_table:
                 entry.epoch = self._epoch
             return
         is_whole = entry.epoch is not None and not entry.epoch % 1
         is_whole &= entry.trainer.name != "huggingface"
-        if entry.counter != "nearby":  # a finished bar sums up its epoch
+        if entry.counter != "nearby":  # a bar that is seen only when finished sums up its epoch
             entry.counter, entry.step = "epoch", int(entry.epoch or 0) if is_whole else None
             entry.in_bar = is_whole
         elif is_whole and (has_own_epoch or not self._fresh):

@@ -83,6 +83,7 @@ class Shape:
     is_other: bool = False  # any loss in it is not the one to judge
     is_validation: bool = False
     mentions_loss: bool = False
+    speaks_of_skips: bool = False
     guess: Layout | None = None  # where no name means a loss
     other_losses: list[int] = field(default_factory=list)  # that are named, and not judged
     usual_nans: int = 1 << 30  # the fewest that a line of this shape has had
