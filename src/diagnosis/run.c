@@ -99,9 +99,12 @@ static void count_skips(run *state, double count, double first_step, uint64_t ta
     bool descending = !state->calibrated || (state->has_steps && state->step <= CALIBRATION_STEPS);
     bool calibrating = state->has_scaler && state->scale > 1.0 && descending;
     double later = calibrating || count > 1.0 ? count - at_startup : count;
-    if (later > 0.0 && !(calibrating && state->calibrated)) {
+    if (later > 0.0) {
         /* A counter does not show its bursts, but a scaler could not bear many more in a row. */
         double bursts = (state->skips.length == 0.0) + floor(later / 8.0);
+        /* Skips at start-up prove nothing, but are where it began if they never stop. */
+        if (calibrating && state->calibrated)
+            bursts = 0.0;
         halfstep_skip_share_add_skips(&state->share, later, bursts, (point){first_step, 0.0, tag});
     }
 }
@@ -178,6 +181,14 @@ static void add_applied(run *state, const halfstep_record *record)
         note_skips(state, trailing, state->last_good.step + 1.0, record->tag);
 }
 
+/* An excerpt that opens in trouble shows no good step, and says nothing of those before it. */
+static double first_bad_step(const run *state, double interval)
+{
+    const streak *trouble = state->nan_norms.length > 0.0 ? &state->nan_norms : &state->nan_losses;
+    const bool opens_badly = !state->calibrated && trouble->length > 0.0;
+    return fmax(state->last_good.step, opens_badly ? trouble->first.step - interval : 0.0) + 1.0;
+}
+
 /* A record that does not say whether it was skipped. Returns whether any step was applied. */
 static bool add_unknown(run *state, const halfstep_record *record, double advance, double halvings)
 {
@@ -185,7 +196,7 @@ static bool add_unknown(run *state, const halfstep_record *record, double advanc
     double inferred = 0.0;
     if (known == 0.0 && !norm_is_finite(record)) {
         inferred = fmax(0.0, fmin(halvings, advance));
-        count_skips(state, inferred, state->last_good.step + 1.0, record->tag);
+        count_skips(state, inferred, first_bad_step(state, advance), record->tag);
     }
     bool still_falling = known + inferred >= 3.0 && run_hit_bottom(state);
     bool applied = advance > known + inferred && !still_falling && !loss_is_nan(record) &&
@@ -195,7 +206,7 @@ static bool add_unknown(run *state, const halfstep_record *record, double advanc
     else if (advance > known + inferred && state->low_scales.length == 0.0)
         note_low_scale(state, record->tag);
     if (inferred > 0.0)
-        note_skips(state, inferred, state->last_good.step + 1.0, record->tag);
+        note_skips(state, inferred, first_bad_step(state, advance), record->tag);
     return applied || (known + inferred == 0.0 && state->skips.length == 0.0);
 }
 

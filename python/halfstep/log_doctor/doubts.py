@@ -1,6 +1,7 @@
 """What the reading of a log leaves in doubt, whatever the C rules make of its records."""
 
 import dataclasses
+import math
 from itertools import pairwise
 
 from halfstep.core.history import Diagnosis
@@ -15,6 +16,7 @@ NOT_UNDERSTOOD = Diagnosis(
     "Much of it was not understood.",
     "Name the loss with --loss NAME and the step with --step NAME, or pass the run's metrics file.",
 )
+_LATER_RUN = "If both train one model, start the later one again with a tenth of its learning rate."
 _COUNT_SKIPS = "Log the number of skipped steps so far beside the loss, as in skipped_steps=12."
 _LAST_STATE = Diagnosis(
     "unclear",
@@ -25,12 +27,14 @@ _LAST_STATE = Diagnosis(
 
 
 def _of_last_line(main: Judged, judged: list[Judged]) -> Diagnosis | None:
-    """A paste often ends in an unfinished bar or line, which has a shape of its own."""
+    """A log may end in a line that has a shape of its own, such as an unfinished one."""
     usual = [abs(record.loss) for record in main.run.series()[-5:] if record.loss]
     for each in judged:
         first, is_last = each.track.first, each.run.first_line > main.run.last_line
         is_unfinished = first.in_bar or main.track.first.label.startswith(f"{first.label} ")
-        if is_last and is_unfinished and usual and (first.loss or 0) > 10 * max(usual):
+        is_alike = first.series == main.track.first.series and first.counter != "epoch"  # no sum
+        has_leapt = usual and (first.loss or 0) > 10 * max(usual)
+        if is_last and (is_unfinished or is_alike) and has_leapt:
             evidence = f"Line {first.line} shows a loss of {first.loss:.3g}, after {usual[-1]:.3g}."
             return Diagnosis("unclear", None, evidence, "Judge a longer stretch of the run.")
     return None
@@ -45,6 +49,25 @@ def of_series(each: Judged) -> Diagnosis | None:
     series = each.run.series()
     doubt = doubt_of_updates(series) if has_steps else None
     return doubt or doubt_of_learning(series, has_steps)
+
+
+def of_later_run(each: Judged, judged: list[Judged]) -> Diagnosis | None:
+    """A second stage counts from the start again, so a blow-up at its first step shows no rise. The
+    first stage began with the loss of an untrained model."""
+    earliest = next(other for other in judged if other.track is each.track)
+    before, after = (
+        [record.loss for record in one.run.series() if record.loss and math.isfinite(record.loss)]
+        for one in (earliest, each)
+    )
+    if each.diagnosis.verdict != "healthy" or not (before and after):
+        return None
+    if not min(after[-3:]) > 3 * max(before) > 0 or after[0] < 10 * max(before):
+        return None
+    evidence = (
+        f"From line {each.run.first_line} the loss starts again at {after[0]:.3g}, and ends at "
+        f"{after[-1]:.3g}. The log's first run was never above {max(before):.3g}."
+    )
+    return Diagnosis("unclear", each.run.first_step, evidence, _LATER_RUN)
 
 
 def _is_count(each: Judged) -> bool:

@@ -55,4 +55,5 @@ class Entry:
     is_guess: bool = False  # no name says that its loss is one
     in_bar: bool = False
     in_table: bool = False
+    fills_gaps: bool = False  # its row has values that the loss's rows lack, so a NaN may be none
     cut_off: bool = False  # the file ends in this line, so its last number may be incomplete

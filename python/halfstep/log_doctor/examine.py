@@ -180,7 +180,8 @@ def _findings(judged: list[Judged], tracks: Tracks, notes: Notes) -> Findings:
         return mains[each.track.first.run]
 
     for main in mains.values():
-        main.diagnosis = doubts.of_series(main) or main.diagnosis
+        doubt = doubts.of_later_run(main, judged) or doubts.of_series(main)
+        main.diagnosis = doubt or main.diagnosis
     current = [each for each in judged if not _is_outlived(each, main_of(each), tracks)]
     failed = [
         each

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from halfstep.core.history import Diagnosis
 from halfstep.log_doctor.entry import Entry
 
-_NAN = re.compile(r"\bnans?\b|non-?finite|(?:loss|training)\w* (?:has )?(?:exploded|diverged)")
+_NAN = re.compile(
+    r"\bnans?\b|non-?finite|(?:loss|training)\w* (?:has )?(?:exploded|diverged)"
+    r"|(?:overflow|floatingpoint)error:"
+)
 # A bare NaN is usual in a table of metrics, for a class with no samples.
 _ALARM = re.compile(
     "found|detect|contain|encounter|occur|produc|diverg|warn|error|exception|loss|grad"

@@ -175,6 +175,12 @@ def _already_blown_up(
             return "It blew up, and has only come back to where it began."
         if len(records) >= 8 and first > 10 * end.level > 5 and not whole.falls(0.05):
             return "Its first record may hold a blow-up, and it has not fallen since."
+        shares = _accuracies(records, _Stretch(records))
+        is_no_better = len(shares) > _FEWEST and fmean(shares[-_FEWEST:]) < min(
+            1.1 * shares[0], 0.56
+        )
+        if first > 10 * lowest > 5 and is_no_better:
+            return "It has only come down from a blow-up, as the accuracy has not risen."
     was_huge = lowest > 0.2 * _LARGE and highest > 1e4 * lowest
     has_begun = len(records) >= _FEWEST and (records[-1].step or 0) >= 100
     stays_large = has_begun and end.level > max(_LARGE, 0.5 * first) and not whole.falls(0.2)

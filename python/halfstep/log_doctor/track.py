@@ -127,8 +127,7 @@ class Track:
             self._recent[-1] = (step, entry.loss if entry.in_bar or is_new else self._recent[-1][1])
             record = Record.of(entry, step)
             record.skipped = record.skipped or None
-            # A sparse table may hold NaN for no value.
-            latest.join(record, entry.in_bar, nan_wins=not entry.in_table or entry.in_bar)
+            latest.join(record, entry.in_bar, nan_wins=not entry.fills_gaps)
         self.lines += is_new
         self.run.last_line = entry.line if entry.loss is not None else self.run.last_line
         return is_new

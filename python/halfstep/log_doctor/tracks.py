@@ -10,6 +10,7 @@ from halfstep.core.history import Diagnosis
 from halfstep.log_doctor.echoes import OneRank
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import MAX_RUNS, LogError, Notes
+from halfstep.log_doctor.remarks import WORDS
 from halfstep.log_doctor.run import Run
 from halfstep.log_doctor.track import Track
 from halfstep.log_doctor.trainers import ANY, Trainer
@@ -58,6 +59,8 @@ class Tracks:
             is_new |= self._add(entry) and shows_loss
             has_loss |= shows_loss
             self._notes.alarms.see_terms(entry)
+        if is_new:  # a bar that is redrawn after a crash shows no recovery
+            self._notes.alarms.answer(WORDS)
         self._notes.loss_lines.used += is_new
         self._notes.loss_lines.repeated += has_loss and not is_new
 
@@ -181,7 +184,8 @@ def _is_other_loop(track: Track, entry: Entry) -> bool:
     """Validation may print just as training does, but over another number of batches. Training's
     own number may change too, a little or with a new epoch."""
     total = track.count.total
-    if entry.counter not in ("position", "batch") or not (total and entry.total):
+    is_in_epoch = entry.counter in ("position", "batch") or entry.epoch is not None
+    if not (is_in_epoch and total and entry.total):
         return False
     is_new_epoch = entry.epoch is not None and int(entry.epoch) != track.count.epoch
     return not is_new_epoch and not 0.8 < entry.total / total < 1.25
@@ -189,8 +193,7 @@ def _is_other_loop(track: Track, entry: Entry) -> bool:
 
 def _collides(track: Track, entry: Entry) -> bool:
     shown, latest = track.count.shown, track.run.latest
-    same_epoch = (
-        entry.epoch is None or entry.counter == "epoch" or int(entry.epoch) == track.count.epoch
-    )
-    is_copy = latest is not None and latest.loss == entry.loss
+    epoch = None if entry.epoch is None or entry.counter == "epoch" else int(entry.epoch)
+    same_epoch = None in (epoch, track.count.epoch) or epoch == track.count.epoch
+    is_copy = latest is not None and latest.loss == entry.loss and entry.step == shown
     return entry.step is not None and entry.step <= (shown or -1) and same_epoch and not is_copy

@@ -110,10 +110,31 @@ def test_a_resumed_trainer_that_repeats_its_first_losses_keeps_its_steps():
     assert column(findings, "step") == list(good)
 
 
-def test_the_last_state_of_a_bar_stays_with_its_earlier_ones():
+def test_a_step_that_restarts_with_each_epoch_goes_on_past_an_evaluation():
+    def epoch(n):
+        losses = ((k, 30 if n > 2 else 1 + 20 / (100 * n + k)) for k in range(10, 101, 10))
+        steps = "".join(f"step {k}/100 - loss: {loss + k / 1000}\n" for k, loss in losses)
+        return f"Epoch {n}/3\n{steps}Eval begin...\nstep 7/7 - loss: 1.{n}\n"
+
+    assert outcome("".join(map(epoch, (1, 2, 3)))) == ("diverged", 210)
+
+
+def test_two_lines_that_show_one_loss_keep_their_own_counts():
     log = "".join(
-        f"{10 * n}%|###| {n}/10 [00:0{n - 1}<00:01, 9.0it/s, loss={'nan' if n == 10 else 2 / n}]\r"
-        for n in range(1, 11)
+        f"B={50 * n} ppl={ppl}\nCheckpoint [{n}] Epoch={n // 2}\nCheckpoint [{n}] Train-ppl={ppl}\n"
+        for n, ppl in enumerate([30, 20, 14, 11, 9, 8, "nan"], 1)
     )
-    assert column(read(log), "step") == list(range(1, 11))
-    assert outcome(log) == ("nan-loss", 10)
+    assert outcome(log) == ("nan-loss", 350)
+
+
+def test_a_flag_that_changes_does_not_hide_the_line():
+    log = "".join(f"{n} stopped={n == 7} loss={900 if n == 7 else 3 / n}\n" for n in range(1, 8))
+    assert column(read(log), "step") == list(range(1, 8))
+    assert outcome(log) == ("unclear", 7)
+
+
+def test_a_loss_may_take_step_zero_from_the_line_above():
+    log = "".join(f"--> GLOBAL_STEP: {25 * n}\n | > loss: {2 / (n + 1)}\n" for n in range(6))
+    findings = read(log)
+    assert column(findings, "step") == [0, 25, 50, 75, 100, 125]
+    assert not findings.has_counted_steps

@@ -341,3 +341,23 @@ def test_a_guess_takes_a_total_alone_and_no_part_of_the_time():
     )
     assert column(read(log), "loss") == [6, 3, 1.5, 1.2]
     assert column(read(log.replace("total", "aux")), "loss") == pytest.approx([12, 6, 3, 2.4])
+
+
+@pytest.mark.parametrize(("last", "verdict"), [("nan,nan", "nan-loss"), ("nan,1.1", "healthy")])
+def test_a_nan_in_a_table_is_no_value_only_in_a_row_that_is_for_another_metric(last, verdict):
+    rows = "".join(f"{n // 4},{1 + 2 / (n + 1)},nan\n" for n in range(22))
+    assert outcome(f"epoch,loss,val_loss\n{rows}5,{last}\n")[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict"),
+    [
+        ("batch 8 loss 900.0", "unclear"),
+        ("batch 8 loss 1.1", "healthy"),
+        ("Epoch 1 loss 900.0", "healthy"),
+        ("batch 8 test loss 900.0", "healthy"),
+    ],
+)
+def test_a_last_line_of_another_shape_may_show_a_leap(last, verdict):
+    log = "".join(f"step {n} loss 1.{9 - n}\n" for n in range(1, 8))
+    assert outcome(f"{log}{last}\n")[0] == verdict

@@ -152,3 +152,13 @@ def test_folds_with_no_count_are_told_apart_by_their_headings():
     findings = read(fold(1, good) + fold(2, [*good, "nan", "nan"]) + fold(3, good))
     assert [run.diagnosis.verdict for run in findings.runs] == ["healthy", "nan-loss", "healthy"]
     assert findings.runs[1].name == "fold 2"
+
+
+@pytest.mark.parametrize(
+    ("later", "verdict"),
+    [([340, 130, 70, 40, 24], "unclear"), ([340, 9, 2, 1, 0.4], "healthy"), ([5, 4, 3], "healthy")],
+)
+def test_a_second_stage_is_measured_against_the_start_of_the_first(later, verdict):
+    stages = ([2.2, 1.5, 1.0, 0.7, 0.5, 0.4], later)
+    log = "".join(f"epoch {n} loss {x}\n" for stage in stages for n, x in enumerate(stage))
+    assert read(log).diagnosis.verdict == verdict

@@ -197,3 +197,19 @@ def test_lines_about_overflows_that_are_not_understood_leave_a_doubt(every, verd
 def test_lines_that_tell_of_no_skip_leave_none(words):
     log = "".join(f"step {n} loss {3 - n / 200}\n{words}\n" for n in range(1, 101))
     assert outcome(log) == ("healthy", None)
+
+
+@pytest.mark.parametrize("trouble", ["loss=0.7 grad_norm=nan", "loss=nan"])
+@pytest.mark.parametrize("start", [1, 139, 5000])
+def test_a_paste_that_opens_in_a_collapse_is_dated_by_its_first_line(start, trouble):
+    log = "".join(f"step {start + n} {trouble} loss_scale={2.0 ** (7 - n)}\n" for n in range(12))
+    assert outcome(log) == ("collapse", start)
+
+
+@pytest.mark.parametrize(("last", "expected"), [(300, ("skipping", 12)), (60, ("healthy", None))])
+def test_skips_that_outlast_the_start_are_dated_by_the_first(last, expected):
+    log = "".join(
+        f"step {n} loss {1 + 9 / n} loss_scale 4096 overflow={10 < n <= last and n % 4 == 0}\n"
+        for n in range(1, 301)
+    )
+    assert outcome(log) == expected

@@ -214,3 +214,12 @@ def test_a_blow_up_at_the_start_must_be_followed_by_learning(start, verdict):
 def test_a_sparse_log_shows_such_a_blow_up_too(counter, losses, verdict):
     text = "".join(f"{counter.format(n=n)} loss {x}\n" for n, x in enumerate(losses, 1))
     assert outcome(text)[0] == verdict
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(0, "unclear"), (6, "healthy")])
+def test_a_loss_that_comes_down_from_a_blow_up_needs_the_accuracy_to_rise(gain, verdict):
+    losses = [4e6, 700, 170, 30, 3.0, 2.7, 2.9, 2.6, 2.8, 2.7]
+    log = "".join(
+        f"epoch {n} loss {loss} acc {13.5 + n % 2 + gain * n}\n" for n, loss in enumerate(losses, 1)
+    )
+    assert read(log).diagnosis.verdict == verdict

@@ -21,6 +21,10 @@ _LATER_OPTIMIZER = re.compile(r"halfstep/[1-9]\d*(?=/)")  # the first goes with 
 _COUNTERS = ("step", "batch", "epoch")
 
 
+def _is_shown(cell: object) -> bool:
+    return str(cell).strip().lower() not in ("", "nan", "none")
+
+
 class Columns:
     """The layouts of a row: one for each run that it holds."""
 
@@ -49,6 +53,7 @@ class Columns:
         self.has_counter = bool(shared)
         self.layouts: list[Layout] = []
         self.has_validation = False
+        self._full_row: Sequence[object] = ()  # the last with a finite loss
         for owner, fields in by_run.items():
             layout = lay_out([*shared, *fields] if any(owner) else fields, trainer)
             layout.run, layout.engine = owner
@@ -84,6 +89,10 @@ class Columns:
             return None
         return None if found and found.role in given else found
 
+    def _fills_gaps(self, cells: Sequence[object]) -> bool:
+        pairs = zip(self._full_row, cells, strict=False)
+        return not self._full_row or any(_is_shown(new) > _is_shown(old) for old, new in pairs)
+
     def entries(
         self, line: int, text: str, cells: Sequence[object], values: Values, notes: Notes
     ) -> list[Entry]:
@@ -100,6 +109,10 @@ class Columns:
             shown = (entry.loss, entry.grad_norm, entry.loss_scale, entry.lr, entry.skipped)
             if shown.count(None) < len(shown) or entry.skipped_so_far is not None:
                 entries.append(entry)
+            if entry.loss is not None and math.isfinite(entry.loss):
+                self._full_row = cells
+            elif entry.loss is not None:
+                entry.fills_gaps = self._fills_gaps(cells)
         for index in self.validation:
             # A sparse table may hold NaN for no value.
             if (other := values[index]) is not None and math.isfinite(other):

@@ -11,10 +11,13 @@ from halfstep.log_doctor.readers.names import WEAK, Meaning
 
 Rows = Sequence[Sequence[str]]  # the numbers of a line, and of the next ones that begin as it does
 
+# The group that matches is the count.
 BAR = re.compile(
-    r"#%\|\| *#/#|#it \[#:|^\s*#/# (?:\[[=>. ]|[-\u2501\u2500])|[\u2501\u257a] #/#"
-    r"|\[[=>.]+ #/#"
+    r"#%\|\| *(#)/#|(#)it \[#:|^\s*(#)/# (?:\[[=>. ]|[-\u2501\u2500])|[\u2501\u257a] (#)/#"
+    r"|\[[=>.]+ (#)/#|\| *(#)/\? \[#:"
 )
+# The signs of any bar, in a line or in its shape. A redrawn state is no new record.
+REDRAWN = re.compile(r"%\||% [\u2501\u2500\u2578]|:(?:#|\d\d)<")
 UNIT = re.compile(r"[%A-Za-z/]|:$|[.-]$| ?(?:s|ms|sec|seconds|min|it|[KMG]i?B)\b")
 _BRACKETED_PAIR = re.compile(r"\s*\[#, *#\]")
 _DARKNET_STEP = re.compile(r"#(?:, #)?: #, # avg")
@@ -33,8 +36,7 @@ def with_unnamed_counters(fields: list[Field], gaps: list[str], shape: str) -> l
     """`[3/300][370/1251]`, `[3][370/1251]` and `[3, 370]` are each an epoch and a position."""
     position, epoch = Meaning("position", -1), Meaning("epoch", WEAK - 1)
     if bar := BAR.search(shape):
-        count = shape.count("#", 0, bar.end()) - (2 if bar[0].endswith(("/#", "#:")) else 0)
-        count = 0 if bar[0].lstrip().startswith("#/#") else count
+        count = shape.count("#", 0, bar.start(bar.lastindex or 0))
         return [*(f for f in fields if f.index != count), Field(count, "", position)]
     if step := _DARKNET_STEP.search(shape):
         return [*fields, Field(shape.count("#", 0, step.start()), "", Meaning("step", 0))]

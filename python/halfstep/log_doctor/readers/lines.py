@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from halfstep.log_doctor import remarks, trainers
 from halfstep.log_doctor.entry import Entry
@@ -13,7 +13,7 @@ from halfstep.log_doctor.readers.columns import Objects, note_names
 from halfstep.log_doctor.readers.layout import Given
 from halfstep.log_doctor.readers.names import HELD_OUT
 from halfstep.log_doctor.readers.nearby import Nearby
-from halfstep.log_doctor.readers.shapes import NUMBER, Shape, analyse, number
+from halfstep.log_doctor.readers.shapes import NUMBER, Shape, analyse, number, words_in
 from halfstep.log_doctor.readers.table import Table, assume_header, find_header
 from halfstep.log_doctor.readers.upcoming import Line, Upcoming
 
@@ -24,7 +24,7 @@ _TASK = re.compile(r" {0,4}\d{1,5}: ")  # as Slurm marks a line, and as many loo
 _FOLD = re.compile(r"(?i)\W*fold\W{0,3}(\d\d?)(?: ?/ ?\d+)?\W*")
 _BAR_BODY = re.compile(r"%\|[^|]{0,400}\|")
 # What is printed while a bar is shown begins where the bar ends.
-_GLUE = re.compile(r"((?:it/s|s/it)[^\[\]]{0,400}\])(?=[^\s:,]| +(?:[{\[]|\d+%\|))")
+_GLUE = re.compile(r"((?:it/s|s/it|:\d\d<)[^\[\]]{0,400}\])(?=[^\s:,]| +(?:[{\[]|\d+%\|))")
 _HEADER_HINT = re.compile(
     r"loss|norm|scale|value|gpu_mem|nll|xent|entropy|mse|cost|objective|ppl|perplexity"
 )
@@ -102,7 +102,7 @@ class Lines:
             self._read_glued(line, text, cut_off)
 
     def _read_glued(self, line: int, text: str, cut_off: bool) -> None:
-        is_glued = "it" in text and "]" in text and _GLUE.search(text)
+        is_glued = "]" in text and ("it" in text or "<" in text) and _GLUE.search(text)
         for part in _GLUE.sub("\\1\n", text).split("\n") if is_glued else (text,):
             self._read_part(line, part, cut_off)
 
@@ -126,7 +126,6 @@ class Lines:
             self._nearby.pass_on(entries)
             if entries[0].series:
                 self._has_loss, self._last_record = True, quote
-                self._notes.alarms.answer(remarks.WORDS)
 
     def _without_cut_number(self, line: int, text: str) -> str:
         """A "5.2e-03" that the end of the file cuts to "5.2" would pass for a blow-up."""
@@ -169,6 +168,7 @@ class Lines:
     def _learn(self, whole: str, gaps: list[str], numbers: list[str]) -> _Known:
         text, guessing = whole[:_MAX_ANALYSED], not self._has_loss
         shape = analyse(text, gaps, numbers, self._given, guessing, self._upcoming.rows_like)
+        shape.words = words_in(gaps)
         note_names(shape.layout, self._given, self._notes)
         self._notes.has_last_state_only |= shape.layout.trainer is trainers.LIGHTNING_RICH
         is_known = (
@@ -212,7 +212,7 @@ class Lines:
         is_held_out &= self._has_loss and entry.loss is not None and math.isfinite(entry.loss)
         is_record &= not is_held_out
         if not shape.is_dump:
-            self._see_nans(entry, key, shape, numbers, is_record)
+            self._see_nans(entry, shape, numbers, is_record)
             self._notes.lines_of_values += bool(shows_values or shape.mentions_loss)
         if shape.guess and not self._has_loss:
             values = {index: number(numbers[index]) for index in shape.guess.indices()}
@@ -234,21 +234,19 @@ class Lines:
             self._nearby.see(entry)
         return []
 
-    def _see_nans(
-        self, entry: Entry, kind: Hashable, shape: Shape, numbers: list[str], is_record: bool
-    ) -> None:
+    def _see_nans(self, entry: Entry, shape: Shape, numbers: list[str], is_record: bool) -> None:
         """Another loss must not blow up. Any other NaN counts if it is new, or has an alarm."""
-        alarms = self._notes.alarms
+        alarms, kind = self._notes.alarms, shape.words
         nans = []
         if "a" in "".join(numbers).lower():
             judged = shape.layout.judged
             nans = [n for n, x in enumerate(numbers) if "a" in x.lower() and n not in judged]
         shape.usual_nans = min(shape.usual_nans, len(nans))
         is_loss = False
-        for index in shape.other_losses:
+        for place, index in enumerate(shape.other_losses):
             other = number(numbers[index])
             is_loss |= not math.isfinite(other) or alarms.has_blown_up(
-                (kind, index), other, entry.loss
+                (kind, place), other, entry.loss
             )
         if is_loss or len(nans) > shape.usual_nans:
             alarms.see(kind, entry, is_minor=not is_loss)

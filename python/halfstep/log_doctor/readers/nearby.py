@@ -93,6 +93,6 @@ class Nearby:
             self._fresh.clear()
 
     def _borrow(self, entry: Entry, count: Entry) -> None:
-        if entry.total != count.total or (count.step or 0) > (entry.step or 0):
+        if entry.step is None or entry.total != count.total or (count.step or 0) > entry.step:
             entry.step, entry.total = count.step, count.total
         self._total = count.total

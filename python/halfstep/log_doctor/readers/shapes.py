@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from halfstep.log_doctor.readers import names
 from halfstep.log_doctor.readers.counters import (
     BAR,
+    REDRAWN,
     UNIT,
     Rows,
     follow_counter,
@@ -75,7 +76,8 @@ _MAX_GAP = 120
 class Shape:
     layout: Layout
     indices: list[int] = field(default_factory=list)  # of the numbers that it needs
-    label: str = ""
+    label: str = ""  # the words before its loss
+    words: str = ""  # all of them, which outlast a change of padding or of a bar's state
     is_bar: bool = False  # its step is a progress bar's count
     bar_is_training: bool = False
     step_unit: float = 1
@@ -105,8 +107,9 @@ def _named(gap: str, follows_number: bool, alone: bool) -> tuple[str, Meaning | 
     if not match:
         return "", None
     words = match[1].split(" ")
-    if follows_number and match.start() == 0 and len(gap) <= _MAX_GAP:
-        del words[0]  # the unit of the number before
+    is_unit = follows_number and match.start() == 0 and len(gap) <= _MAX_GAP
+    if is_unit or (words[1:] and text[: match.start()].endswith("=")):
+        del words[0]  # which belongs to the metric before
     words = [word for word in words if word.lower() not in _LEVELS]
     if not words:
         return "", None
@@ -238,9 +241,9 @@ def _given(fields: list[Field], shape: str, given: Given) -> list[Field]:
     return fields
 
 
-def _label(text: str) -> str:
-    """Its words, less units and those that change from line to line."""
-    words = re.findall(r"(?<![#\w/?])[A-Za-z]\w*", text)
+def words_in(gaps: list[str]) -> str:
+    """Less units, and those that change from line to line."""
+    words = re.findall(r"(?<![#\w/?])[A-Za-z]\w*", "#".join(gaps))
     lasting = (word for word in words if not _DATE_WORD.fullmatch(word.lower()))
     return " ".join(word for word in lasting if word.lower() not in _LEVELS)
 
@@ -260,7 +263,7 @@ def _describe_step(found: Shape, step: int, gaps: list[str], shape: str) -> None
     if unit := _MULTIPLIER.match(gaps[step + 1]):
         found.step_unit = 1e6 if unit[1] == "M" else 1e3
         found.layout.places.pop("epoch", None)  # a rounded step repeats, with no new lap
-    if (bar := BAR.search(shape)) and found.layout.counter == "position":
+    if (bar := BAR.search(shape) or REDRAWN.search(shape)) and found.layout.counter == "position":
         title = {*names.words_of(shape[: bar.start()])}
         is_training = not title or bool(title & {*names.TRAINING, "epoch", "steps", "step"})
         found.is_bar, found.bar_is_training = True, is_training and not title & names.HELD_OUT
@@ -304,12 +307,14 @@ def analyse(
         rows = rows_like(shown[: layout.losses[0] + 1], numbers)
         follow_counter(layout, gaps, _labels(gaps), rows)
 
+    if layout.names.get("epoch", "").endswith("s") and len(numbers) == 1:  # a setting
+        del layout.places["epoch"]
     found = Shape(layout, mentions_loss=mentions_loss, is_other="loss" in given)
     found.other_losses = others
     if (step := layout.places.get("step")) is not None:
         _describe_step(found, step, gaps, shape)
     if layout.losses:
-        found.label = _label("#".join(gaps[: layout.losses[0] + 1]))
+        found.label = words_in(gaps[: layout.losses[0] + 1])
     elif guessing and not (given.get("loss") or trainer.name):
         found.guess = guess(layout, gaps, numbers, _labels(gaps))
     found.indices = layout.indices()

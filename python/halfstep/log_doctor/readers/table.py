@@ -10,6 +10,7 @@ from halfstep.log_doctor import trainers
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import LogError, Notes
 from halfstep.log_doctor.readers.columns import Columns, Objects, note_names
+from halfstep.log_doctor.readers.counters import REDRAWN
 from halfstep.log_doctor.readers.layout import Given
 from halfstep.log_doctor.readers.names import HELD_OUT, TRAINING
 
@@ -147,7 +148,7 @@ class Table:
         if entries and not self._has_rows:
             self._begin()
         for entry in entries:
-            entry.in_bar = "%|" in text
+            entry.in_bar = not self._delimiter and bool(REDRAWN.search(text))
         return entries
 
     def _begin(self) -> None:

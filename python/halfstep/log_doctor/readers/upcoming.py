@@ -14,7 +14,9 @@ _MAX_LINES = 256
 _MAX_CHARACTERS = 1 << 16
 _MAX_KINDS = 256
 _MAX_ROWS = 32
-_UNSTEADY = re.compile(rf"\s|\b(?:{DATE_WORDS})\b|\b[IWE]\d{{4}}\b")  # the last is glog's date
+_UNSTEADY = re.compile(
+    rf"\s|\b(?:{DATE_WORDS}|True|False)\b|\b[IWE]\d{{4}}\b"
+)  # the last is glog's date
 
 
 @dataclass(slots=True)
@@ -26,7 +28,7 @@ class Line:
 
 
 def _steady(gaps: list[str]) -> list[str]:
-    """Without what changes between lines of one kind: padding and dates."""
+    """Without what changes between lines of one kind: padding, dates and flags."""
     return [_UNSTEADY.sub("", gap) for gap in gaps]
 
 
