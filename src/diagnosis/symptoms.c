@@ -144,7 +144,9 @@ static doubt find_doubt(const run *state, const skip_share *share, bool has_ende
         return DOUBT_NAN_LOSSES;
     if (ends_in_skips(state, has_ended))
         return DOUBT_SKIPS;
-    if (!norms_explained && norms_stay_nonfinite(state, state->calibrated ? 2.0 : 1.0))
+    /* A log seldom ends just as a healthy run has its first overflow. */
+    const bool is_first = has_ended && !state->has_scaler && state->total_nan_norms == 1.0;
+    if (!norms_explained && norms_stay_nonfinite(state, state->calibrated && !is_first ? 2.0 : 1.0))
         return DOUBT_NAN_NORMS;
     if (state->has_scale && state->scale < 1.0)
         return DOUBT_LOW_SCALE;

@@ -364,3 +364,15 @@ def test_a_validation_loss_may_overfit_but_not_blow_up(header, line):
 @pytest.mark.parametrize(("name", "verdict"), [("reg_loss", "unclear"), ("loss/code", "healthy")])
 def test_a_term_must_be_finite_but_a_kind_of_data_may_be_absent(name, verdict):
     assert outcome("".join(f"step {n} loss 2.{9 - n} {name} nan\n" for n in range(5)))[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "expected"),
+    [({20}, ("unclear", 200)), ({9, 20}, ("healthy", None)), ({19}, ("healthy", None))],
+)
+def test_a_log_that_ends_in_its_first_nan_norm(spoiled, expected):
+    log = "".join(
+        f"step {10 * n} loss {1 + 2 / n} grad_norm {'nan' if n in spoiled else 1.1}\n"
+        for n in range(1, 21)
+    )
+    assert outcome(log) == expected
