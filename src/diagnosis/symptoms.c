@@ -131,6 +131,7 @@ static bool skips_often(const skip_share *share, bool has_ended)
     /* A live run will soon show more, but a paste will not. */
     const double bursts = has_ended && share->steps >= 8.0 && share->skips >= 4.0 ? 2.0 : 4.0;
     return (share->bursts >= bursts && part >= 0.3) ||
+           (has_ended && share->bursts >= 3.0 && share->skips >= 6.0 && part >= 0.1) ||
            (is_sample(share) && share->bursts >= 3.0 && share->skips >= 4.0 && part >= 0.15);
 }
 

@@ -71,10 +71,11 @@ def of_later_run(each: Judged, judged: list[Judged]) -> Diagnosis | None:
 
 
 def _is_count(each: Judged) -> bool:
-    """A "loss" of whole numbers that go up by one stride is a step that was taken for it."""
+    """A "loss" of whole numbers that go up steadily is a step that was taken for it."""
     losses = [record.loss for record in each.run.series()[:50] if record.loss is not None]
-    strides = {b - a for a, b in pairwise(losses[1:])}
-    return len(losses) > 4 and len(strides) == 1 and min(strides) > 0 and not losses[1] % 1
+    strides = [b - a for a, b in pairwise(losses[1:])]
+    is_whole = len(losses) > 4 and not any(loss % 1 for loss in losses[1:])
+    return is_whole and 0 < max(strides) < 4 * min(strides)
 
 
 def of_guess(guess: Judged) -> Diagnosis:

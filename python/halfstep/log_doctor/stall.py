@@ -190,9 +190,10 @@ def _already_blown_up(
 
 
 def _is_exactly_a_guess(records: Sequence[Record]) -> str | None:
-    """A model whose outputs are all equal has that loss in every batch."""
-    among = (*range(4, 10), *_USUAL_CLASSES)
-    guesses = {_guess(each.loss or 0, 1e-3, 1e-3, among) for each in records[-6:]}
+    """A model whose outputs are all equal has that loss in every batch. A contrastive loss has a
+    class for each sample of the batch."""
+    among = (*range(4, 10), *_USUAL_CLASSES, *(2**power for power in range(4, 16)))
+    guesses = {_guess(each.loss or 0, 2e-3, 2e-3, among) for each in records[-6:]}
     return guesses.pop() if len(records) >= 6 and len(guesses) == 1 else None
 
 

@@ -73,3 +73,11 @@ def test_the_number_of_epochs_in_the_settings_is_no_count():
         for n in range(20)
     )
     assert outcome(log) == ("nan-loss", 14)
+
+
+def test_a_range_of_steps_may_part_a_loss_from_its_name():
+    log = "".join(
+        f"9%|#| {100 * n + 7}/999 [00:01<00:09, avg. loss [{100 * n - 49}-{100 * n}]: {x}]\r"
+        for n, x in enumerate([370.5, -253.25, -325.5, -327.0], 1)
+    )
+    assert column(read(log), "loss") == [370.5, -253.25, -325.5, -327.0]

@@ -213,3 +213,12 @@ def test_skips_that_outlast_the_start_are_dated_by_the_first(last, expected):
         for n in range(1, 301)
     )
     assert outcome(log) == expected
+
+
+@pytest.mark.parametrize(("interval", "verdict"), [(10, "unclear"), (100, "healthy")])
+def test_a_paste_with_a_few_bursts_of_skips_in_a_tenth_of_its_steps(interval, verdict):
+    log = "".join(
+        f"step {1000 + interval * n} loss {2 - n / 99} loss_scale 4096 skipped_steps={2 * n}\n"
+        for n in range(4)
+    )
+    assert outcome(log)[0] == verdict

@@ -223,3 +223,10 @@ def test_a_loss_that_comes_down_from_a_blow_up_needs_the_accuracy_to_rise(gain, 
         f"epoch {n} loss {loss} acc {13.5 + n % 2 + gain * n}\n" for n, loss in enumerate(losses, 1)
     )
     assert read(log).diagnosis.verdict == verdict
+
+
+@pytest.mark.parametrize(("level", "verdict"), [(math.log(64), "unclear"), (4.1, "healthy")])
+def test_a_contrastive_loss_that_sits_at_the_logarithm_of_the_batch_size(level, verdict):
+    losses = [4.4, 4.3, 4.2, *(level + 0.0005 * (-1) ** n for n in range(8))]
+    log = "".join(f"step {10 * n} loss {loss}\n" for n, loss in enumerate(losses))
+    assert read(log).diagnosis.verdict == verdict

@@ -179,6 +179,15 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
         if is_count and precedes_value and (pair := _counted_loss(gap, after, index)):
             yield from (_in_split(each, held_out) for each in pair)
             continue
+        # As in "loss [51-100]: 2.3".
+        is_range = is_count and after in ("", "-") and index + 2 < len(numbers)
+        if (
+            is_range
+            and gap.endswith("[")
+            and (pair := _counted_loss(gap, gaps[index + 2], index + 1))
+        ):
+            yield _in_split(pair[1], held_out)
+            continue
         name, found = _named(gap, index > 0, len(numbers) == 1)
         may_be_other = not found and index - 1 not in pairs
         if may_be_other and (other := _named_otherwise(gaps, index, is_count)):

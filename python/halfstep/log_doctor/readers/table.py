@@ -25,6 +25,7 @@ _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+") for mar
 _DECIMAL = {mark: re.compile(rf"[-+]?[\d.,]*\{mark}\d+(?:[eE][-+]?\d+)?") for mark in ".,"}
 _SPACING = str.maketrans("\u2212", "-", " '\u2019\u00a0\u202f\u2009")
 _COUNT_OF_TOTAL = re.compile(r"(\d+)/\d+")
+_MAX_MISFITS = 3  # lines of another width before the first row; after more, it was no header
 _BARE_PAIR = re.compile(r"(?i)\d+ *([,;\t]) *(?:-?\d+\.\d+(?:e[-+]?\d+)?|nan|inf)\s*")
 
 
@@ -42,9 +43,16 @@ def _printed_names(line: str) -> list[list[str]]:
     return [aligned, words] if 1 < len(aligned) < len(words) else [words]
 
 
+def _is_code(cells: list[str]) -> bool:
+    """The commas of a call, as a traceback quotes it, or those after a setting."""
+    metrics = [cell.rpartition(" - ")[2] for cell in cells]
+    is_open = any(name.count("(") != name.count(")") for name in metrics)
+    return is_open or any("=" in name.partition("(")[0] for name in metrics[:2])
+
+
 def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
     """The tables with a measure in them that the line could be the header of, widest last."""
-    line = line.lstrip("# ")
+    is_comment, line = line.startswith("#"), line.lstrip("# ")
     dialect = None
     with contextlib.suppress(csv.Error):
         dialect = csv.Sniffer().sniff(line[:2000], ",;\t|")
@@ -57,7 +65,7 @@ def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
         names = [" ".join(cell.split()) for cell in cells]
         # A wide header may have a few names such as "mAP 0.5".
         values = sum(bool(_SHOWS_A_VALUE.search(name)) for name in names if " - " not in name)
-        if values > (len(names) // 5 if dialect else 0):
+        if values > (len(names) // 5 if dialect else 0) or (dialect and _is_code(names)):
             continue
         trainer = trainers.CSV if dialect else trainers.recognise(line)
         if {"epoch", "step"} <= {*names} and (names == sorted(names) or names[-1] == "step"):
@@ -66,6 +74,8 @@ def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
         has_counter = any({"step", "epoch"} & layout.places.keys() for layout in columns.layouts)
         may_be_prose = not (dialect or has_counter or len(names) == 1)
         if (columns.measures or columns.is_long) and not may_be_prose:
+            if dialect and is_comment:  # numpy.savetxt puts spaces under any header
+                tables.append(Table(columns, "", given, notes))
             tables.append(Table(columns, dialect.delimiter if dialect else "", given, notes))
     return tables
 
@@ -94,6 +104,7 @@ class Table:
         self._losses = {index for layout in columns.layouts for index in layout.losses}
         self._decimal_mark: str | None = None
         self._has_rows = False
+        self._misfits = 0
         self._next: list[str] = []  # for the reader, which is slow to make anew for each line
         lines = iter(self._next.pop, None)
         self._reader = csv.reader(lines, delimiter=delimiter or " ", skipinitialspace=True)
@@ -111,7 +122,9 @@ class Table:
         """None if the line is not a row of this table."""
         columns, cells = self._columns, self._cells(text)
         width = len(columns.names)
-        if text.startswith("#") or (len(cells) == 1 and width > 1):
+        if self._delimiter and not self._has_rows and not text.startswith("#"):
+            self._misfits += len(cells) != width
+        if text.startswith("#") or (len(cells) == 1 and width > 1) or self._misfits > _MAX_MISFITS:
             return None
         if len(cells) < width and (cut_off or not self._delimiter):
             needed = 1 + max(self._counters | self._losses, default=width)
@@ -129,11 +142,12 @@ class Table:
             except ValueError:
                 values[index] = None
                 unread.add(index)
+        is_blank = all(value is None for value in values.values())
         is_doubtful = unread and not (self._delimiter and (self._has_rows or self._counters))
         if unread and (unread & self._counters or (is_doubtful and unread & self._losses)):
             return None
         if len(cells) > width and self._delimiter and any(map(str.strip, cells[width:])):
-            if unread:
+            if unread or is_blank:
                 return None
             raise LogError(
                 f"line {line} has {len(cells)} cells under a header of {width}. If its commas are "
@@ -142,7 +156,7 @@ class Table:
         if unread & self._losses:
             self._notes.not_understood(line, text)
             return []
-        if all(value is None for value in values.values()):  # The header may be only a sentence.
+        if is_blank:  # The header may be only a sentence.
             return None
         entries = columns.entries(line, text, cells, values, self._notes)
         if entries and not self._has_rows:

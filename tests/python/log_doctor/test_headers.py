@@ -1,0 +1,35 @@
+"""Which lines are the header of a table, and which only have commas in them."""
+
+import io
+
+import numpy as np
+import pytest
+
+from support.logs.reading import column, outcome, read
+
+STEPS = [f"step {10 * n} loss {(1 + 2 / n) * (50 if n > 14 else 1):.4f}\n" for n in range(1, 21)]
+
+
+@pytest.mark.parametrize("place", [0, 7, 20])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "    _, _, main_loss = self.forward(batch, kwargs)\n",
+        "    return total_loss(outputs, targets, loss)\n",
+        "prediction_loss_only=False,\n",
+        "To be tried next, another loss\n" + "and so on\n" * 4,
+    ],
+)
+@pytest.mark.parametrize("numbers", [" 0.5, 0.25, 0.125, 1, 2, 3, 4\n", ", kind='lm', n=None)\n"])
+def test_code_settings_and_prose_are_no_header(lines, numbers, place):
+    log = "".join([*STEPS[:place], lines, numbers, *STEPS[place:]])
+    assert outcome(log) == ("diverged", 150)
+
+
+@pytest.mark.parametrize("delimiter", [" ", ","])
+def test_what_numpy_saves_under_a_header(delimiter):
+    rows, file = [(100 * n, 2 / (n + 1), 9.0 + n) for n in range(8)], io.StringIO()
+    np.savetxt(file, rows, delimiter=delimiter, header="step, loss_train, loss_test")
+    findings = read(file.getvalue())
+    assert column(findings, "step") == [row[0] for row in rows]
+    assert column(findings, "loss") == [row[1] for row in rows]
