@@ -108,6 +108,8 @@ def of_whole_log(chosen: Judged, judged: list[Judged], notes: Notes) -> Diagnosi
         return _LAST_STATE if diagnosis.verdict in ("healthy", "unclear") else undated
     if _is_count(chosen):
         return NOT_UNDERSTOOD
+    if diagnosis.verdict == "unclear" and (alarm := notes.alarms.doubt()):
+        return dataclasses.replace(diagnosis, evidence=f"{diagnosis.evidence} {alarm.evidence}")
     if diagnosis.verdict != "healthy":
         return diagnosis
     if notes.damage:

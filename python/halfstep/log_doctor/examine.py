@@ -95,6 +95,19 @@ def _is_apart(each: Judged, main: Judged, tracks: Tracks) -> bool:
     return track is main.track or is_engine or is_named
 
 
+def _first_bad_step(view: Judged, main: Judged) -> int | None:
+    """Of a failure that other lines show, where the main ones tell its start better."""
+    own, mains = view.diagnosis.first_bad_step, main.diagnosis.first_bad_step
+    if own is None or main.track.has_counted_steps:
+        return own
+    if view.track.has_counted_steps:
+        line = next((each.line for each in view.run.series() if each.step == own), 0)
+        earlier = (each.step for each in main.run.series() if each.line <= line)
+        return max(filter(None, earlier), default=own)
+    counts_alike = view.track.first.counter == main.track.first.counter == "step"
+    return min(own, mains) if counts_alike and mains is not None else own
+
+
 def _add_notes(notes: Notes, chosen: Judged, listed: list[Judged], tracks: Tracks) -> None:
     run, track = chosen.run, chosen.track
     if len(listed) > 1:
@@ -195,6 +208,9 @@ def _findings(judged: list[Judged], tracks: Tracks, notes: Notes) -> Findings:
         return precedence(each.diagnosis), each.track.has_counted_steps, is_view, first_cited
 
     chosen = min(failed, key=order, default=mains[judged[0].track.first.run])
+    if not _is_apart(chosen, main_of(chosen), tracks):
+        step = _first_bad_step(chosen, main_of(chosen))
+        chosen.diagnosis = dataclasses.replace(chosen.diagnosis, first_bad_step=step)
     listed = [each for each in judged if each is chosen or _is_apart(each, main_of(each), tracks)]
     listed.sort(key=lambda each: (each.run.first_line, each.track.first.tag))
     _add_notes(notes, chosen, listed, tracks)

@@ -19,7 +19,8 @@ MAX_LOGS = 200
 
 _LOG = re.compile(
     r"(?i)(?:.*\.(?:log|out|err)|.*(?:log|std(?:out|err)|output).*\.txt|trainer_state\.json"
-    r"|.*(?:log|metrics|results|summary|history|scalars|progress).*\.(?:csv|tsv|jsonl?))"
+    r"|(?:.*(?:log|metrics|results|summary|history|scalars|progress)|(?!.*(?:val|test)).*loss).*"
+    r"\.(?:csv|tsv|jsonl?))"
     r"(?:\.(?:gz|bz2|xz))?"
 )
 # The folder that Lightning, or Trainer before version 5, makes each time it is started.

@@ -25,6 +25,7 @@ _FEWEST = 3  # records that show a value to be steady
 _UNIGRAM = 6.5  # nats: about what word frequencies alone give, and a guess among 665 classes
 _UNIFORM = 12.5  # nats: a guess among the largest vocabularies
 _LARGE = 5000  # which only a sum, or an error in raw units, may be
+_ACCURATE = 0.15  # enough to vouch for a loss whose level looks bad
 _USUAL_CLASSES = (2, 3, 10, 100, 1000)
 
 
@@ -102,7 +103,7 @@ def _never_fell(whole: _Stretch, end: _Stretch, first: Record, has_steps: bool) 
     # A diffusion model's loss is level too, but it is rough, as each batch draws its own noise.
     is_smooth = whole.noise < (0.1 if whole.level > 0.6 else 0.02)
     if is_smooth and whole.fall + whole.error < 0.01:
-        return "It has not fallen by 1% since the run's first records."
+        return "It has not fallen by 1% since the run's second record."
     # A model that a high rate keeps shaking guesses a little worse than one that is still.
     return _guess(end.level, 0.01, 0.05) if whole.noise < 0.1 and not whole.falls(0.05) else None
 
@@ -125,8 +126,7 @@ def _accuracies(records: Sequence[Record], end: _Stretch) -> list[float]:
 
 
 def _is_accurate(accuracies: list[float]) -> bool:
-    """Enough to vouch for a loss whose level looks bad."""
-    return bool(accuracies) and fmean(accuracies) >= 0.15
+    return bool(accuracies) and fmean(accuracies) >= _ACCURATE
 
 
 def _accuracy_at_chance(end: _Stretch, accuracies: list[float]) -> str | None:
@@ -135,7 +135,8 @@ def _accuracy_at_chance(end: _Stretch, accuracies: list[float]) -> str | None:
     is_uniform = 0 < accuracy < 0.56 and 0.85 < end.level / -math.log(accuracy) < 1.15
     # A regression has no accuracy, though it may log one.
     is_nil = accuracy < 0.01 and abs(end.level) > 0.5
-    if (is_uniform and not end.falls(0.03)) or (is_nil and not end.falls(0.1)):
+    is_worse = 0 < accuracy < _ACCURATE and end.epochs >= 2 and end.level > -math.log(accuracy)
+    if ((is_uniform or is_worse) and not end.falls(0.03)) or (is_nil and not end.falls(0.1)):
         return f"The accuracy, {accuracy:.1%}, is no better than a guess."
     is_fixed = len(set(accuracies)) == 1 and accuracy < 0.95 and end.epochs >= 2
     # Labels out of range let a cross-entropy fall below 0 for ever.
@@ -161,31 +162,34 @@ def _shows_start(records: Sequence[Record], has_steps: bool) -> bool:
     return first <= max(10, second - first)
 
 
-def _already_blown_up(
-    records: Sequence[Record], whole: _Stretch, end: _Stretch, has_steps: bool
-) -> str | None:
-    """A blow-up may have passed, or come before the excerpt. Then only the level shows it."""
+def _already_blown_up(records: Sequence[Record], whole: _Stretch, end: _Stretch) -> str | None:
+    """A blow-up may have come before the excerpt. Then only the level shows it."""
     nats = end.shown("cross_entropy")
     if nats and median(nats) > 20 * _UNIFORM and not whole.falls(0.2):
         return "As a cross-entropy, that is far worse than a guess."
     first, lowest = records[0].loss or 0, min(end.shown("loss"))
-    highest = max(each.loss or 0 for each in records)
-    if _shows_start(records, has_steps):
-        if highest > 10 * first > 5 and median(end.shown("loss")[-12:]) > 0.9 * first:
-            return "It blew up, and has only come back to where it began."
-        if len(records) >= 8 and first > 10 * end.level > 5 and not whole.falls(0.05):
-            return "Its first record may hold a blow-up, and it has not fallen since."
-        shares = _accuracies(records, _Stretch(records))
-        is_no_better = len(shares) > _FEWEST and fmean(shares[-_FEWEST:]) < min(
-            1.1 * shares[0], 0.56
-        )
-        if first > 10 * lowest > 5 and is_no_better:
-            return "It has only come down from a blow-up, as the accuracy has not risen."
-    was_huge = lowest > 0.2 * _LARGE and highest > 1e4 * lowest
+    was_huge = lowest > 0.2 * _LARGE and max(each.loss or 0 for each in records) > 1e4 * lowest
     has_begun = len(records) >= _FEWEST and (records[-1].step or 0) >= 100
     stays_large = has_begun and end.level > max(_LARGE, 0.5 * first) and not whole.falls(0.2)
     if (was_huge or stays_large) and not _is_accurate(_accuracies(records, end)):
         return "A loss so large is seldom healthy, unless it is a sum."
+    return None
+
+
+def _blew_up_at_start(records: Sequence[Record], whole: _Stretch, end: _Stretch) -> str | None:
+    """A fall from a blow-up is no sign of learning."""
+    first, lowest = records[0].loss or 0, min(end.shown("loss"))
+    highest = max(each.loss or 0 for each in records)
+    if highest > 10 * first > 5 and median(end.shown("loss")[-12:]) > 0.9 * first:
+        return "It blew up, and has only come back to where it began."
+    if len(records) >= 8 and first > 10 * end.level > 5 and not whole.falls(0.05):
+        return "Its first record may hold a blow-up, and it has not fallen since."
+    if first > 1e5 * lowest > 5e4 and not _is_accurate(_accuracies(records, end)):
+        return "Its first record is so much higher that it may hold a blow-up."
+    shares = _accuracies(records, _Stretch(records))
+    is_no_better = len(shares) > _FEWEST and fmean(shares[-_FEWEST:]) < min(1.1 * shares[0], 0.56)
+    if first > 10 * lowest > 5 and is_no_better:
+        return "It has only come down from a blow-up, as the accuracy has not risen."
     return None
 
 
@@ -230,7 +234,9 @@ def doubt_of_learning(series: Sequence[Record], has_steps: bool) -> Diagnosis | 
     still = _no_updates(records)
     reason = still or _never_fell(whole, end, records[0], has_steps)
     reason = reason or _is_exactly_a_guess(records)
-    reason = reason or _already_blown_up(records, whole, end, has_steps)
+    reason = reason or _already_blown_up(records, whole, end)
+    if not reason and _shows_start(records, has_steps):
+        reason = _blew_up_at_start(records, whole, end)
     if not reason and _has_had_time(end, has_steps):
         accuracies = _accuracies(records, end)
         reason = _accuracy_at_chance(end, accuracies) if accuracies else None

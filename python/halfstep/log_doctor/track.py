@@ -66,7 +66,8 @@ class Track:
         if entry.counter == "nearby" and step <= last and (entry.step or 0) >= (shown_before or 0):
             step, is_counted = last + 1, True  # the bar that it was taken from is stale
         if is_counted:
-            if is_copy:
+            is_redrawn = entry.total and entry.line == run.last_line
+            if is_copy or (is_redrawn and entry.loss == self._recent[-1][1]):
                 return False
             step, self.has_counted_steps = max(step, 1), True
         elif step <= last and entry.stopped:

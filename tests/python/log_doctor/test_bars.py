@@ -81,3 +81,12 @@ def test_a_range_of_steps_may_part_a_loss_from_its_name():
         for n, x in enumerate([370.5, -253.25, -325.5, -327.0], 1)
     )
     assert column(read(log), "loss") == [370.5, -253.25, -325.5, -327.0]
+
+
+def test_a_finished_bar_that_is_drawn_twice_counts_once():
+    log = "".join(
+        f"100%|###| 47/47 [00:01<00:00, {rate}it/s, loss={2 / n}]\r"
+        for n in range(1, 6)
+        for rate in (648.5, 647.3)
+    )
+    assert column(read(log), "loss") == [2 / n for n in range(1, 6)]

@@ -138,3 +138,15 @@ def test_a_loss_may_take_step_zero_from_the_line_above():
     findings = read(log)
     assert column(findings, "step") == [0, 25, 50, 75, 100, 125]
     assert not findings.has_counted_steps
+
+
+def test_a_count_of_validation_steps_does_not_make_the_loss_a_validation_loss():
+    line = "Epoch: {0}/9 Train steps: 47 Val steps: 3 0.09s loss: {1} val_loss: 7.5\n"
+    findings = read("".join(line.format(n, 2 / n) for n in range(1, 6)))
+    assert column(findings, "loss") == [2 / n for n in range(1, 6)]
+    assert not findings.is_guess
+
+
+def test_a_nan_on_a_line_with_no_step_is_dated_by_the_line_before():
+    log = "".join(f"step {10 * n} loss {1 + 1 / n}\n" for n in range(1, 11))
+    assert outcome(log + "UserWarning: the loss is NaN\n") == ("nan-loss", 100)

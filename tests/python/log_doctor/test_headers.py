@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 
+from halfstep.log_doctor.folder import examine_folder
 from support.logs.reading import column, outcome, read
 
 STEPS = [f"step {10 * n} loss {(1 + 2 / n) * (50 if n > 14 else 1):.4f}\n" for n in range(1, 21)]
@@ -33,3 +34,14 @@ def test_what_numpy_saves_under_a_header(delimiter):
     findings = read(file.getvalue())
     assert column(findings, "step") == [row[0] for row in rows]
     assert column(findings, "loss") == [row[1] for row in rows]
+
+
+def test_three_columns_with_no_header_are_not_one_grouped_number(tmp_path):
+    losses = [756.5, 326.5, 201.5, 150.5, 9e4, 8e5, 7e6]
+    rows = "".join(f"{n},{100 * n},{loss}\n" for n, loss in enumerate(losses, 1))
+    assert column(read(rows), "loss") == losses
+    (tmp_path / "critic_loss.csv").write_text(rows)
+    (tmp_path / "val_loss.csv").write_text("1,100,nan\n2,200,nan\n")
+    findings = examine_folder(tmp_path, {})
+    assert (findings.diagnosis.verdict, findings.diagnosis.first_bad_step) == ("diverged", 500)
+    assert len(findings.runs) == 1

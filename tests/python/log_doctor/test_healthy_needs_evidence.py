@@ -376,3 +376,10 @@ def test_a_log_that_ends_in_its_first_nan_norm(spoiled, expected):
         for n in range(1, 21)
     )
     assert outcome(log) == expected
+
+
+def test_a_doubtful_rise_is_told_with_the_warning_that_follows_it():
+    log = "".join(f"step {n} loss {170 if n == 10 else 1 + 1 / n}\n" for n in range(1, 11))
+    diagnosis = read(log + "Warning: NaN found in the input\n").diagnosis
+    assert (diagnosis.verdict, diagnosis.first_bad_step) == ("unclear", 10)
+    assert "NaN found in the input" in diagnosis.evidence

@@ -162,3 +162,13 @@ def test_a_second_stage_is_measured_against_the_start_of_the_first(later, verdic
     stages = ([2.2, 1.5, 1.0, 0.7, 0.5, 0.4], later)
     log = "".join(f"epoch {n} loss {x}\n" for stage in stages for n, x in enumerate(stage))
     assert read(log).diagnosis.verdict == verdict
+
+
+def test_a_failure_that_the_means_prove_is_dated_by_the_single_steps():
+    def lines(n):
+        yield f"step {10 * n} loss {(1 + n % 2 / 50) * (1.4 if n >= 22 else 1)}\n"
+        if n % 5 == 0:
+            yield f"step {10 * n} avg_loss {(1 + 1 / n) * (40 if n >= 30 else 1)}\n"
+
+    diagnosis = read("".join(line for n in range(1, 51) for line in lines(n))).diagnosis
+    assert (diagnosis.verdict, diagnosis.first_bad_step) == ("diverged", 220)

@@ -230,3 +230,17 @@ def test_a_contrastive_loss_that_sits_at_the_logarithm_of_the_batch_size(level, 
     losses = [4.4, 4.3, 4.2, *(level + 0.0005 * (-1) ** n for n in range(8))]
     log = "".join(f"step {10 * n} loss {loss}\n" for n, loss in enumerate(losses))
     assert read(log).diagnosis.verdict == verdict
+
+
+@pytest.mark.parametrize(("accuracy", "verdict"), [(0.1, "unclear"), (0.7, "healthy")])
+def test_a_noisy_loss_that_is_worse_than_a_guess(accuracy, verdict):
+    losses = [5.8, 5.05, 4.97, 4.58, 5.25, 4.4, 5.25, 4.67, 4.99, 5.42]
+    rows = enumerate(losses, 1)
+    log = "".join(f"epoch {n} loss {x} acc {accuracy + n % 3 / 200}\n" for n, x in rows)
+    assert read(log).diagnosis.verdict == verdict
+
+
+@pytest.mark.parametrize(("first", "verdict"), [(1e17, "unclear"), (900, "healthy")])
+def test_a_first_loss_that_only_a_blow_up_explains(first, verdict):
+    log = "".join(f"epoch {n} loss {1 + first ** (1 - n / 6)}\n" for n in range(10))
+    assert read(log).diagnosis.verdict == verdict

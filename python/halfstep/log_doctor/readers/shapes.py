@@ -59,7 +59,7 @@ _DATE = re.compile(r"#/#[ ,]+#:#")
 _YOLO_ROW = re.compile(r"#/# +#G +# +# +#")
 _SOURCE_FILE = re.compile(r"\.(?:py|c[cu]?|cpp|h|lua|java):$")  # before the number of a line in it
 _CONTEXT = re.compile(
-    rf"(?i)(?<![\w/.-])({'|'.join(names.HELD_OUT | names.TRAINING)})(?![\w/=-]|\.\w)"
+    rf"(?i)(?<![\w/.-])({'|'.join(names.HELD_OUT | names.TRAINING)})(?![\w/=-]|\.\w| steps:)"
     rf"|({'|'.join(names.CHINESE_SPLITS)})"  # with no spaces around them
 )
 _LOSS_MENTION = re.compile(r"(?i)(?<!_)loss(?![a-z_ ]{0,2}scal|_)\b[^\w#\n]{0,8}#")

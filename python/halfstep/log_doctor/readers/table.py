@@ -26,7 +26,7 @@ _DECIMAL = {mark: re.compile(rf"[-+]?[\d.,]*\{mark}\d+(?:[eE][-+]?\d+)?") for ma
 _SPACING = str.maketrans("\u2212", "-", " '\u2019\u00a0\u202f\u2009")
 _COUNT_OF_TOTAL = re.compile(r"(\d+)/\d+")
 _MAX_MISFITS = 3  # lines of another width before the first row; after more, it was no header
-_BARE_PAIR = re.compile(r"(?i)\d+ *([,;\t]) *(?:-?\d+\.\d+(?:e[-+]?\d+)?|nan|inf)\s*")
+_BARE_ROW = re.compile(r"(?i)\d+ *([,;\t]) *(\d+ *\1 *)?(?:-?\d+\.\d+(?:e[-+]?\d+)?|nan|inf)\s*")
 
 
 def _printed_names(line: str) -> list[list[str]]:
@@ -81,12 +81,13 @@ def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
 
 
 def assume_header(row: str, notes: Notes) -> "list[Table]":
-    """A table, if the row is a count and one value, as in a loss file that has no header."""
-    match = _BARE_PAIR.fullmatch(row)
+    """A table, if the row is a count or two and one value, as in a loss file with no header."""
+    match = _BARE_ROW.fullmatch(row)
     if not match:
         return []
-    notes.add("Its two columns have no header, so they were taken for the step and the loss.")
-    return find_header(f"step{match[1]}loss", {}, notes)
+    names = ["epoch", "step", "loss"] if match[2] else ["step", "loss"]
+    notes.add(f"Its columns have no header, so they were taken for: {', '.join(names)}.")
+    return find_header(match[1].join(names), {}, notes)
 
 
 class Table:
