@@ -18,6 +18,7 @@ STEPS = [f"step {10 * n} loss {(1 + 2 / n) * (50 if n > 14 else 1):.4f}\n" for n
         "    _, _, main_loss = self.forward(batch, kwargs)\n",
         "    return total_loss(outputs, targets, loss)\n",
         "prediction_loss_only=False,\n",
+        "It takes a batch of any size and returns the loss, as before\n",
         "To be tried next, another loss\n" + "and so on\n" * 4,
     ],
 )

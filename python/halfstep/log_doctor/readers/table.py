@@ -43,11 +43,12 @@ def _printed_names(line: str) -> list[list[str]]:
     return [aligned, words] if 1 < len(aligned) < len(words) else [words]
 
 
-def _is_code(cells: list[str]) -> bool:
-    """The commas of a call, as a traceback quotes it, or those after a setting."""
+def _is_text(cells: list[str]) -> bool:
+    """The commas of a sentence, of a call that a traceback quotes, or after a setting."""
     metrics = [cell.rpartition(" - ")[2] for cell in cells]
     is_open = any(name.count("(") != name.count(")") for name in metrics)
-    return is_open or any("=" in name.partition("(")[0] for name in metrics[:2])
+    is_long = any(name.count(" ") > 7 for name in metrics[:2])
+    return is_open or is_long or any("=" in name.partition("(")[0] for name in metrics[:2])
 
 
 def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
@@ -65,7 +66,7 @@ def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
         names = [" ".join(cell.split()) for cell in cells]
         # A wide header may have a few names such as "mAP 0.5".
         values = sum(bool(_SHOWS_A_VALUE.search(name)) for name in names if " - " not in name)
-        if values > (len(names) // 5 if dialect else 0) or (dialect and _is_code(names)):
+        if values > (len(names) // 5 if dialect else 0) or (dialect and _is_text(names)):
             continue
         trainer = trainers.CSV if dialect else trainers.recognise(line)
         if {"epoch", "step"} <= {*names} and (names == sorted(names) or names[-1] == "step"):
