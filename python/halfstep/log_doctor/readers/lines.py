@@ -171,9 +171,8 @@ class Lines:
         shape.words = words_in(gaps)
         note_names(shape.layout, self._given, self._notes)
         self._notes.has_last_state_only |= shape.layout.trainer is trainers.LIGHTNING_RICH
-        is_known = (
-            shape.is_dump or shape.layout.trainer.name
-        )  # which may tell one skip in three lines
+        # A trainer that is known may tell one skip in three lines, of which two seem unread.
+        is_known = shape.is_dump or shape.layout.trainer.name
         shape.speaks_of_skips = not is_known and bool(_SKIP_HINT.search(text.lower()))
         known = shape, not shape.is_dump and messages.could_announce(text)
         shows_values = shape.layout.losses or shape.is_validation or shape.is_dump

@@ -81,9 +81,7 @@ def is_source_code(text: str) -> bool:
 def speaks_of_skips(text: str) -> bool:
     """Whether a line that was read as no skip may yet tell of some. A count of 0 tells of none."""
     words = text[:1000].lower()
-    return (
-        bool(_ANY_SKIPS.search(words)) and not _NO_SKIPS.search(words) and not is_source_code(text)
-    )
+    return bool(_ANY_SKIPS.search(words)) and not (_NO_SKIPS.search(words) or is_source_code(text))
 
 
 def could_announce(text: str) -> bool:

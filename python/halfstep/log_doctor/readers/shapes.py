@@ -180,12 +180,8 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
             yield from (_in_split(each, held_out) for each in pair)
             continue
         # As in "loss [51-100]: 2.3".
-        is_range = is_count and after in ("", "-") and index + 2 < len(numbers)
-        if (
-            is_range
-            and gap.endswith("[")
-            and (pair := _counted_loss(gap, gaps[index + 2], index + 1))
-        ):
+        is_range = is_count and gap.endswith("[") and after == "-" and index + 2 < len(numbers)
+        if is_range and (pair := _counted_loss(gap, gaps[index + 2], index + 1)):
             yield _in_split(pair[1], held_out)
             continue
         name, found = _named(gap, index > 0, len(numbers) == 1)
