@@ -55,17 +55,18 @@ def of_later_run(each: Judged, judged: list[Judged]) -> Diagnosis | None:
     """A second stage counts from the start again, so a blow-up at its first step shows no rise. The
     first stage began with the loss of an untrained model."""
     earliest = next(other for other in judged if other.track is each.track)
+    if earliest is each or each.diagnosis.verdict != "healthy":
+        return None
     before, after = (
         [record.loss for record in one.run.series() if record.loss and math.isfinite(record.loss)]
         for one in (earliest, each)
     )
-    if each.diagnosis.verdict != "healthy" or not (before and after):
-        return None
-    if not min(after[-3:]) > 3 * max(before) > 0 or after[0] < 10 * max(before):
+    highest = max(before, default=0.0)
+    if not after or not min(after[-3:]) > 3 * highest > 0 or after[0] < 10 * highest:
         return None
     evidence = (
         f"From line {each.run.first_line} the loss starts again at {after[0]:.3g}, and ends at "
-        f"{after[-1]:.3g}. The log's first run was never above {max(before):.3g}."
+        f"{after[-1]:.3g}. The log's first run was never above {highest:.3g}."
     )
     return Diagnosis("unclear", each.run.first_step, evidence, _LATER_RUN)
 

@@ -57,3 +57,8 @@ class Entry:
     in_table: bool = False
     fills_gaps: bool = False  # its row has values that the loss's rows lack, so a NaN may be none
     cut_off: bool = False  # the file ends in this line, so its last number may be incomplete
+
+    @property
+    def lap(self) -> int | None:
+        """The whole epoch that its step is counted within."""
+        return None if self.epoch is None or self.counter == "epoch" else int(self.epoch)

@@ -186,9 +186,8 @@ def _blew_up_at_start(records: Sequence[Record], whole: _Stretch, end: _Stretch)
         return "Its first record may hold a blow-up, and it has not fallen since."
     if first > 1e5 * lowest > 5e4 and not _is_accurate(_accuracies(records, end)):
         return "Its first record is so much higher that it may hold a blow-up."
-    shares = _accuracies(records, _Stretch(records))
-    is_no_better = len(shares) > _FEWEST and fmean(shares[-_FEWEST:]) < min(1.1 * shares[0], 0.56)
-    if first > 10 * lowest > 5 and is_no_better:
+    shares = _accuracies(records, _Stretch(records)) if first > 10 * lowest > 5 else []
+    if len(shares) > _FEWEST and fmean(shares[-_FEWEST:]) < min(1.1 * shares[0], 0.56):
         return "It has only come down from a blow-up, as the accuracy has not risen."
     return None
 

@@ -17,7 +17,7 @@ class StepCount:
         self._is_first_of_epoch = True
 
     def of(self, entry: Entry, shown: int) -> int:
-        epoch = None if entry.epoch is None or entry.counter == "epoch" else int(entry.epoch)
+        epoch = entry.lap
         last, self.shown = self.shown, shown
         laps = 0 if epoch is None or self.epoch is None else epoch - self.epoch
         if last is not None and not entry.trainer.counts_updates:

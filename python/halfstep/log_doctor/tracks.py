@@ -193,7 +193,6 @@ def _is_other_loop(track: Track, entry: Entry) -> bool:
 
 def _collides(track: Track, entry: Entry) -> bool:
     shown, latest = track.count.shown, track.run.latest
-    epoch = None if entry.epoch is None or entry.counter == "epoch" else int(entry.epoch)
-    same_epoch = None in (epoch, track.count.epoch) or epoch == track.count.epoch
+    same_epoch = None in (entry.lap, track.count.epoch) or entry.lap == track.count.epoch
     is_copy = latest is not None and latest.loss == entry.loss and entry.step == shown
     return entry.step is not None and entry.step <= (shown or -1) and same_epoch and not is_copy

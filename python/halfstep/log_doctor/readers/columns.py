@@ -18,7 +18,6 @@ _TENSORBOARD_EXPORT = ["wall time", "step", "value"]
 _METRIC_COLUMNS = ("tag", "metric", "key", "name")  # beside "value", in a table of one metric a row
 _RUN_AND_METRIC = re.compile(r"(.+) - (.+)")  # as Weights & Biases exports them
 _LATER_OPTIMIZER = re.compile(r"halfstep/[1-9]\d*(?=/)")  # the first goes with the loss
-_COUNTERS = ("step", "batch", "epoch")
 
 
 def _is_shown(cell: object) -> bool:
@@ -49,7 +48,7 @@ class Columns:
                 by_run[run, engine[0] if engine else ""].append(Field(index, metric, found))
         if len(by_run) > MAX_RUNS + 1:
             raise LogError(f"it has more than the limit of {MAX_RUNS} runs. Export fewer.")
-        shared = [each for each in by_run.get(("", ""), []) if each.meaning.role in _COUNTERS]
+        shared = [each for each in by_run.get(("", ""), []) if each.meaning.is_counter]
         self.has_counter = bool(shared)
         self.layouts: list[Layout] = []
         self.has_validation = False

@@ -57,7 +57,7 @@ def with_unnamed_counters(fields: list[Field], gaps: list[str], shape: str) -> l
 def with_counted_skips(fields: list[Field], numbers: Sequence[str], shape: str) -> list[Field]:
     """Beside a loss: "3 of 50 updates skipped", "3 steps skipped", "skipped so far: 3"."""
     match = _COUNTED_SKIPS.search(shape)
-    if not match or not any("loss" in each.meaning.role.split() for each in fields):
+    if not match or not any(each.meaning.is_loss for each in fields):
         return fields
     first, end = (shape.count("#", 0, place) for place in match.span())
     is_step = any(f.index == first and f.name and f.name in shape[: match.start()] for f in fields)

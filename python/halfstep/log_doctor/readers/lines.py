@@ -207,8 +207,7 @@ class Lines:
         if may_be_message and self._messages.read(entry):
             return [entry]
         is_record = shape.layout.measures and _counts(entry, self._has_loss)
-        is_held_out = line == self._held_out_line and entry.step is entry.epoch is None
-        is_held_out &= self._has_loss and entry.loss is not None and math.isfinite(entry.loss)
+        is_held_out = line == self._held_out_line and self._has_loss and _is_lone_loss(entry)
         is_record &= not is_held_out
         if not shape.is_dump:
             self._see_nans(entry, shape, numbers, is_record)
@@ -254,6 +253,13 @@ class Lines:
                 alarms.see(remarks.WORDS, entry)
         elif alarms.streaks:
             alarms.answer(kind)
+
+
+def _is_lone_loss(entry: Entry) -> bool:
+    """A finite one, with no counter."""
+    return (
+        entry.step is entry.epoch is None and entry.loss is not None and math.isfinite(entry.loss)
+    )
 
 
 def _exact_zeros(entry: Entry, shape: Shape, numbers: list[str]) -> tuple[str, ...]:

@@ -9,6 +9,15 @@ class Meaning(NamedTuple):
     role: str
     rank: int  # among names for that role; the lowest is the best
 
+    @property
+    def is_loss(self) -> bool:
+        """Of any kind: the whole, a part, a stand-in or a validation loss."""
+        return "loss" in self.role.split()
+
+    @property
+    def is_counter(self) -> bool:
+        return self.role in ("step", "batch", "epoch")
+
 
 WEAK = 500  # a rank for names such as "scale", which count only beside a loss
 GAN_TERM = 2 * WEAK  # the rank of names such as "G_GAN" and "errD", which are added up

@@ -119,7 +119,7 @@ def _named(gap: str, follows_number: bool, alone: bool) -> tuple[str, Meaning | 
     if len(words) == 3 and not whole and not names.SETTINGS & {*names.words_of(words[0])}:
         name = " ".join(words[1:])
         whole = names.meaning(name)
-    is_counter = last is not None and last.role in ("step", "batch", "epoch")
+    is_counter = last is not None and last.is_counter
     if not is_counter or (whole and whole.role == "step") or len(words) == 1:
         return name, whole
     # Any word may come before a counter, but not those of "warmup step" or "total steps".
@@ -147,17 +147,16 @@ def _counted_loss(gap: str, after: str, index: int) -> list[Field]:
     if not match or (after.strip() and gap.rstrip().endswith((":", "="))):
         return []
     name, found = _named(_PREPOSITION.sub("", gap), index > 0, False)
-    if not found or "loss" not in found.role.split():
+    if not found or not found.is_loss:
         return []
     unit = names.meaning(match[1] or "")
-    is_counter = unit is not None and unit.role in ("step", "batch", "epoch")
-    counter = unit if unit and is_counter else Meaning("position", 0)
+    counter = unit if unit and unit.is_counter else Meaning("position", 0)
     return [Field(index, match[1] or "", counter), Field(index + 1, name, found)]
 
 
 def _in_split(each: Field, held_out: bool) -> Field:
     is_training = names.TRAINING.intersection(names.words_of(each.name))
-    if held_out and "loss" in each.meaning.role.split() and not is_training:
+    if held_out and each.meaning.is_loss and not is_training:
         return Field(each.index, each.name, Meaning("validation loss", 0))
     return each
 
@@ -294,7 +293,7 @@ def analyse(
         return Shape(Layout(trainer), is_dump=True, is_other=True, mentions_loss=mentions_loss)
     fields = _yolo_row(shape, numbers) or list(_fields(gaps, numbers, shape))
     fields = with_unnamed_counters(with_counted_skips(fields, numbers, shape), gaps, shape)
-    mentions_loss |= any("loss" in each.meaning.role.split() for each in fields)
+    mentions_loss |= any(each.meaning.is_loss for each in fields)
     fields = _given(fields, shape, given)
     # A value that runs on into other bytes, as in "2?30", is not known.
     damaged = {each.meaning.role for each in fields if _is_damaged(gaps, each.index)}
@@ -303,7 +302,7 @@ def analyse(
     layout = lay_out([each for each in fields if each.meaning.role not in damaged], trainer)
     # A breakdown such as "loss/code" is NaN for a kind of data that the batch lacks.
     named = (each for each in fields if not each.name.startswith("loss/"))
-    others = [each.index for each in named if "loss" in each.meaning.role.split()]
+    others = [each.index for each in named if each.meaning.is_loss]
     others = [n for n in others if n not in layout.losses and not _BECAME.match(gaps[n + 1])]
     if layout.has_validation and not layout.losses:
         stand_in = validation_as_guess(layout, fields) if guessing and not given else None
