@@ -97,6 +97,10 @@ static bool has_leapt(const curve *values, rise found, trial best)
         is_positive_loss(values) && length >= 12.0 && base + best.size > start->height + log(1.4);
     const double from = values->is_loss ? fmax(base, start->height) : base;
     const double least = log(stayed_above_start ? 4.0 : 30.0) + 2.0 * best.sigma;
+    for (size_t i = found.peak; i < found.risen.end; i++) {
+        if (values->readings[i].height <= base) /* a spike among ordinary readings */
+            return false;
+    }
     return length >= 3.0 && peak->height - from > least;
 }
 

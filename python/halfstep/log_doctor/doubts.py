@@ -122,4 +122,5 @@ def of_whole_log(chosen: Judged, judged: list[Judged], notes: Notes) -> Diagnosi
     if notes.unread_skips >= max(5, 0.5 * lines.used):
         evidence = f"{notes.unread_skips:,} lines may tell of skips, and were not understood."
         return Diagnosis("unclear", None, evidence, _COUNT_SKIPS)
-    return notes.alarms.doubt() or _of_last_line(chosen, judged) or diagnosis
+    doubt = notes.alarms.doubt() or notes.silence.doubt()
+    return doubt or _of_last_line(chosen, judged) or diagnosis

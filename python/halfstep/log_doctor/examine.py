@@ -1,13 +1,14 @@
 """Reads a log, has each of its runs judged, and chooses the one that the answer is about."""
 
 import dataclasses
+import difflib
 from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
 from halfstep.log_doctor import doubts, source
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.findings import Findings, RunVerdict, precedence
-from halfstep.log_doctor.problems import MAX_POINTS, NoRecordError, Notes
+from halfstep.log_doctor.problems import MAX_POINTS, NoRecordError, NoSuchNameError, Notes
 from halfstep.log_doctor.readers.layout import Given
 from halfstep.log_doctor.tracks import Judged, Tracks
 from halfstep.log_doctor.trainers import ANY
@@ -143,6 +144,14 @@ def _format(tracks: Tracks, main: Judged) -> str:
     return "+".join(dict.fromkeys(formats.values())) or ANY.format
 
 
+def _check_given(given: Given, notes: Notes) -> None:
+    for role in given.keys() - notes.roles_found:
+        name, option = given[role], f"--{role.replace('_', '-')}"
+        alike = difflib.get_close_matches(name, notes.names - {name}, n=5, cutoff=0.5)
+        hint = f" The nearest names in it are: {', '.join(alike)}." if alike else ""
+        raise NoSuchNameError(f"it has no metric named {name!r}. Check {option}.{hint}")
+
+
 def examine(
     files: Iterable[BinaryIO],
     given: Given | None = None,
@@ -162,9 +171,7 @@ def examine(
     lines = notes.loss_lines
     strays = sum(each.track.lines for each in everything if not _is_training(each))
     lines.used, lines.other = max(0, lines.used - strays), lines.other + strays
-    for role in given.keys() - notes.names_found:
-        option = f"--{role.replace('_', '-')}"
-        raise NoRecordError(f"it has no metric named {given[role]!r}. Check {option}.")
+    _check_given(given, notes)
 
     shows_nothing = all(not e.run.losses and e.diagnosis.verdict == "healthy" for e in judged)
     guesses = guessed.finish() if shows_nothing and not any(problems) else []

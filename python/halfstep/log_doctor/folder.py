@@ -10,7 +10,13 @@ from typing import BinaryIO
 
 from halfstep.log_doctor.examine import examine
 from halfstep.log_doctor.findings import Findings, precedence
-from halfstep.log_doctor.problems import WHAT_TO_PASS, LogError, LossLines, NoRecordError
+from halfstep.log_doctor.problems import (
+    WHAT_TO_PASS,
+    LogError,
+    LossLines,
+    NoRecordError,
+    NoSuchNameError,
+)
 from halfstep.log_doctor.readers.layout import Given
 from halfstep.log_doctor.readers.names import HELD_OUT, TRAINING, words_of
 
@@ -91,18 +97,21 @@ def _is_superseded(name: str, found: dict[str, Findings]) -> bool:
 
 def examine_folder(root: Path, given: Given) -> Findings:
     found: dict[str, Findings] = {}
-    unread = []
+    unread, misnamed = [], []
     for paths in files_of(root):
         name = str(paths[0].relative_to(root))
         name += f" and {len(paths) - 1} more" if paths[1:] else ""
         try:
             found[name] = examine(_opened(paths), given)
+        except NoSuchNameError as error:
+            misnamed.append(f"{name}: {error}")
         except NoRecordError:
             continue
         except (LogError, OSError) as error:
             unread.append(f"{name} was not read: {error}")
     if not found:
-        raise LogError(" ".join(unread) or f"this folder holds no training log. {WHAT_TO_PASS}")
+        causes = " ".join([*unread, *misnamed[:3]])
+        raise LogError(causes or f"this folder holds no training log. {WHAT_TO_PASS}")
     found = {name: each for name, each in found.items() if not each.is_guess} or found
     furthest = max(map(_last_step, found.values()))
 

@@ -1,14 +1,17 @@
 """What goes wrong while a log is read, and the limits that keep reading bounded."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from halfstep.log_doctor.remarks import Alarms
+from halfstep.log_doctor.silence import Silence
 
 MAX_LINE = 1 << 20  # characters
 MAX_JSON_DEPTH = 100
 MAX_POINTS = 10_000  # of a series; the verdict uses every record
 MAX_RUNS = 200  # side by side in one table
 MAX_NOTES = 20
+_MAX_NAMES = 5000
 
 WHAT_TO_PASS = (
     "Pass the run's console log, its folder, its trainer_state.json, a TensorBoard event file, or "
@@ -22,6 +25,10 @@ class LogError(Exception):
 
 class NoRecordError(LogError):
     """The file is not a training log."""
+
+
+class NoSuchNameError(NoRecordError):
+    """The file lacks a metric that the user named."""
 
 
 @dataclass
@@ -44,18 +51,24 @@ class Notes:
 
     def __init__(self) -> None:
         self.loss_lines = LossLines()
-        self.names_found: set[str] = set()  # the roles whose given name has been seen
+        self.roles_found: set[str] = set()  # whose given name has been seen
+        self.names: set[str] = set()  # to suggest, if a given one is not found
         self.lines_of_values = 0  # that come before any loss
         self.damage = ""  # that left the end of the log unread
         self.unread_skips = 0  # lines that speak of skips, and gave none
         self.event_rows = 0  # which are numbered on through the files of one log
         self.has_last_state_only = False  # of a bar that is not redrawn in a file
         self.alarms = Alarms()
+        self.silence = Silence()
         self._by_topic: dict[str, str] = {}
 
     def add(self, text: str, topic: str | None = None) -> None:
         if len(self._by_topic) < MAX_NOTES:
             self._by_topic.setdefault(topic or text, text)
+
+    def see_names(self, names: Iterable[str]) -> None:
+        if len(self.names) < _MAX_NAMES:
+            self.names.update(name[:100] for name in names)
 
     def not_understood(self, line: int, text: str) -> None:
         self.loss_lines.not_understood += 1

@@ -30,9 +30,11 @@ _HEAD = 1 << 16
 _CODECS: dict[str, Callable[[Any], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 # Names and numbers are ASCII, so any other encoding reads as UTF-8 with a few marked bytes.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# An array of rows, or an object that holds arrays and is not plainly the first of many lines.
+# An array of rows, or an object that holds arrays or numbered rows, and is not plainly the first of
+# many lines.
 _JSON_DOCUMENT = re.compile(
     r'\s*(?:\[\s*(?:\{\s*"|\[\s*[\[\d])'
+    r'|\{(?![^\n]*\n\{)\s*"(?:\d+":\s*\{|[^"]*":\s*\{\s*"\d+":)'
     r'|\{\s*"(?:[^\n\[]*\[[^\n]*\s*\Z|[^\n]*?": ?\[\{"|(?s:.*?)": \[\r?\n))'
 )
 

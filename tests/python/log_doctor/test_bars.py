@@ -90,3 +90,16 @@ def test_a_finished_bar_that_is_drawn_twice_counts_once():
         for rate in (648.5, 647.3)
     )
     assert column(read(log), "loss") == [2 / n for n in range(1, 6)]
+
+
+def test_a_named_evaluation_loss_takes_its_step_from_the_training_bar():
+    def bar(n, total):
+        return f"\r{100 * n // total:3}%|## | {n}/{total} [00:01<00:02, 9.1it/s]"
+
+    log = "".join(
+        f"{bar(step, 600)}\n{bar(0, 13)}\x1b[A\r     \r\n\r\x1b[A"
+        f"{{'eval_loss': '{300 / step}', 'epoch': '{step / 700:.4}'}}\n"
+        f"{bar(step, 600)}\n{bar(13, 13)}\x1b[A\n"
+        for step in range(100, 700, 100)
+    )
+    assert column(read(log, loss="eval_loss"), "step") == list(range(100, 700, 100))

@@ -158,3 +158,14 @@ def test_gzip_on_standard_input_is_read_without_pytorch():
     result = subprocess.run(command, input=data, capture_output=True, check=False)
     assert (result.returncode, json.loads(result.stdout)["first_bad_step"]) == (1, 301)
     assert b"torch" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["step,train/fit,lr\n1,2.3,0.1\n", "step 1 train/fit=2.3\n", '{"step": 1, "train/fit": 2.3}\n'],
+)
+def test_a_misspelt_name_gets_the_nearest_ones(text, tmp_path, capsys):
+    (tmp_path / "train.log").write_text(text)
+    for path in (tmp_path / "train.log", tmp_path):
+        assert doctor(path, "--loss", "train_fit") == 2
+        assert "The nearest names in it are: train/fit" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Which lines are the header of a table, and which only have commas in them."""
 
 import io
+import json
 
 import numpy as np
 import pytest
@@ -46,3 +47,18 @@ def test_three_columns_with_no_header_are_not_one_grouped_number(tmp_path):
     findings = examine_folder(tmp_path, {})
     assert (findings.diagnosis.verdict, findings.diagnosis.first_bad_step) == ("diverged", 500)
     assert len(findings.runs) == 1
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_whose_keys_number_the_rows_as_pandas_saves_it(indent):
+    losses = [2.3, 2.0, 1.8, 1.7, 1.6, 30.0, 80.0, 300.0]
+    by_column = {"loss": dict(enumerate(losses)), "val_loss": dict.fromkeys(range(8), 2.5)}
+    by_row = {n: {"loss": loss, "val_loss": 2.5} for n, loss in enumerate(losses)}
+    for table in (by_column, by_row):
+        findings = read(json.dumps(table, indent=indent))
+        assert (findings.diagnosis.verdict, column(findings, "loss")) == ("diverged", losses)
+
+
+def test_json_lines_that_begin_with_a_value_for_each_class_keep_their_first():
+    rows = ({"recall": {0: 0.5, 1: 0.6}, "step": n, "loss": 6 / n} for n in (1, 2, 3))
+    assert column(read("".join(f"{json.dumps(row)}\n" for row in rows)), "loss") == [6, 3, 2]

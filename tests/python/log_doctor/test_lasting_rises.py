@@ -120,3 +120,8 @@ def test_a_divergence_in_two_stages_is_dated_by_the_first():
     rows = enumerate(zip(losses, norms, strict=True), 1)
     log = "".join(f"step {10 * n} loss {loss} grad_norm {norm}\n" for n, (loss, norm) in rows)
     assert outcome(log) == ("diverged", 120)
+
+
+def test_a_spike_is_no_divergence_if_the_loss_has_been_as_low_since():
+    losses = [15.2, 43.7, 11911, 48.8, 29.3, 24.5, 33.5, 14.5, 349, 69.8, 37.2, 81.6, 18.8, 68.5]
+    assert outcome(log_of(losses))[0] != "diverged"

@@ -1,12 +1,13 @@
 """A run gets one verdict, whether its log keeps every step, a sample of them, or their means."""
 
+import json
 import math
 import random
 from statistics import fmean
 
 import pytest
 
-from support.logs.reading import outcome
+from support.logs.reading import outcome, read
 
 
 def falling(rng, count):
@@ -58,3 +59,26 @@ def test_a_last_nan_is_one_more_skip_if_the_run_has_come_back_from_many(earlier,
         losses[n] = math.nan
     log = "".join(f"step {10 * n} loss {loss}\n" for n, loss in enumerate(losses))
     assert outcome(log)[0] == verdict
+
+
+def test_a_sparse_table_is_judged_by_each_of_its_losses():
+    steps = [2.1, 1.2, 0.4, 1.0, 0.6, 0.5, 1.3, 0.5] + [2.3 + 0.02 * (n % 3) for n in range(24)]
+    means = [1.25, 0.8, 2.35, 2.34, 2.33, 2.34, 2.32, 2.31]
+    rows = []
+    for n, loss in enumerate(steps, 1):
+        rows.append({"step": 10 * n, "train_loss_step": loss})
+        if n % 4 == 0:
+            rows.append({"step": 10 * n + 5, "train_loss_epoch": means[n // 4 - 1]})
+    table = "step,train_loss_epoch,train_loss_step\n" + "".join(
+        f"{row['step']},{row.get('train_loss_epoch', '')},{row.get('train_loss_step', '')}\n"
+        for row in rows
+    )
+    lines = "".join(f"{json.dumps(row)}\n" for row in rows)
+    assert outcome(table) == outcome(lines)
+    assert outcome(table)[0] == "diverged"
+    assert read(table).loss_lines.used == len(rows)
+
+
+def test_the_mean_of_a_whole_run_in_a_column_of_its_own_is_no_last_loss():
+    rows = "".join(f"{10 * n},{50 * 0.5**n + 0.1:.4f},\n" for n in range(1, 20))
+    assert outcome(f"step,loss,train_loss\n{rows}200,,2.73\n") == ("healthy", None)

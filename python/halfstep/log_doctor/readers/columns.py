@@ -6,22 +6,44 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from halfstep.log_doctor import trainers
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import MAX_RUNS, LogError, Notes
 from halfstep.log_doctor.readers.layout import WITNESSES, Field, Given, Layout, Values, lay_out
-from halfstep.log_doctor.readers.names import HELD_OUT, Meaning, meaning
+from halfstep.log_doctor.readers.names import HELD_OUT, Meaning, meaning, series_name
 from halfstep.log_doctor.trainers import Trainer
 
 _TENSORBOARD_EXPORT = ["wall time", "step", "value"]
 _METRIC_COLUMNS = ("tag", "metric", "key", "name")  # beside "value", in a table of one metric a row
 _RUN_AND_METRIC = re.compile(r"(.+) - (.+)")  # as Weights & Biases exports them
 _LATER_OPTIMIZER = re.compile(r"halfstep/[1-9]\d*(?=/)")  # the first goes with the loss
+_MAX_LOSSES = 4  # columns that are each judged as a run's whole loss
 
 
 def _is_shown(cell: object) -> bool:
     return str(cell).strip().lower() not in ("", "nan", "none")
+
+
+def _choices(fields: list[Field], trainer: Trainer) -> list[Layout]:
+    """A layout for each column that holds a whole loss, best first. A sparse table has a row for
+    each logging call, so the row of an epoch's mean has no loss of a step."""
+    layouts = [lay_out(fields, trainer)]
+    while len(layouts) < _MAX_LOSSES:
+        # Trainer's "train_loss" is the mean of the whole run, and would join the series of "loss".
+        fields = [each for each in fields if series_name(each.name) != layouts[-1].series]
+        if not any(each.meaning.role == "loss" for each in fields):
+            break
+        layouts.append(lay_out(fields, trainer))
+    return layouts
+
+
+def _chosen(layouts: list[Layout], values: Values) -> Layout:
+    for layout in layouts:
+        if not layout.losses or values[layout.losses[0]] is not None:
+            return layout
+    return layouts[0]
 
 
 class Columns:
@@ -50,23 +72,25 @@ class Columns:
             raise LogError(f"it has more than the limit of {MAX_RUNS} runs. Export fewer.")
         shared = [each for each in by_run.get(("", ""), []) if each.meaning.is_counter]
         self.has_counter = bool(shared)
-        self.layouts: list[Layout] = []
-        self.has_validation = False
+        self._counters = lay_out(shared, trainer)
+        self._choices: list[list[Layout]] = []
         self._full_row: Sequence[object] = ()  # the last with a finite loss
         for owner, fields in by_run.items():
-            layout = lay_out([*shared, *fields] if any(owner) else fields, trainer)
-            layout.run, layout.engine = owner
-            self.has_validation |= layout.has_validation
-            layout.has_validation = False  # a table's columns are the same in every row
-            if layout.measures or "lr" in layout.places:
-                self.layouts.append(layout)
+            choices = _choices([*shared, *fields] if any(owner) else fields, trainer)
+            for layout in choices:
+                layout.run, layout.engine = owner
+                layout.has_validation = False  # a table's columns are the same in every row
+            if choices[0].measures or "lr" in choices[0].places:
+                self._choices.append(choices)
+        self.layouts = [choices[0] for choices in self._choices]
         self.validation = [
             each.index
             for fields in by_run.values()
             for each in fields
             if each.meaning.role == "validation loss"
         ]
-        self.indices = sorted({*self.validation}.union(*(each.indices() for each in self.layouts)))
+        layouts = (self._counters, *chain.from_iterable(self._choices))
+        self.indices = sorted({*self.validation}.union(*(each.indices() for each in layouts)))
 
     @property
     def measures(self) -> bool:
@@ -100,8 +124,11 @@ class Columns:
             notes.loss_lines.validation += any(layout.losses for layout in self.layouts)
             return []
         entries, run = [], str(cells[self.labels["run"]]).strip() if "run" in self.labels else ""
-        for layout in () if self.is_final_summary else self.layouts:
+        fullest = None
+        for choices in () if self.is_final_summary else self._choices:
+            layout = _chosen(choices, values)
             entry = layout.entry(line, text, values)
+            fullest = entry if not fullest or entry.loss is not None else fullest
             entry.in_table, entry.run = True, entry.run or run
             if layout.run:  # a row of many runs is too wide to quote
                 entry.text = f"{layout.run}: step {entry.step}, loss {entry.loss}"
@@ -112,6 +139,7 @@ class Columns:
                 self._full_row = cells
             elif entry.loss is not None:
                 entry.fills_gaps = self._fills_gaps(cells)
+        notes.silence.see(fullest or self._counters.entry(line, text, values))
         for index in self.validation:
             # A sparse table may hold NaN for no value.
             if (other := values[index]) is not None and math.isfinite(other):
@@ -130,7 +158,7 @@ class Columns:
 
 
 def note_names(layout: Layout, given: Given, notes: Notes) -> None:
-    notes.names_found.update(role for role in given if role in layout.names)
+    notes.roles_found.update(role for role in given if role in layout.names)
     if layout.losses and layout.trainer.name in ("", "lightning"):
         shown = {r: name for r, name in layout.names.items() if name and r not in WITNESSES}
         used = ", ".join(f"{role} from {name[:80]!r}" for role, name in shown.items())
@@ -157,6 +185,7 @@ class Objects:
         if trainer in (trainers.JSON, trainers.JSON_LINES, trainers.TENSORBOARD):
             trainer = trainers.recognise(json.dumps(names), trainer)
         columns = Columns(names, self._given, trainer)
+        self._notes.see_names(names)
         for layout in () if columns.is_final_summary else columns.layouts:
             note_names(layout, self._given, self._notes)
         return columns

@@ -66,7 +66,8 @@ def read_document(
         nonlocal row, item, start
         if len(path) > MAX_JSON_DEPTH:
             raise RecursionError
-        depth = next((n for n, key in enumerate(path, 1) if isinstance(key, int)), None)
+        # pandas numbers its rows with the keys of an object.
+        depth = next((n for n, key in enumerate(path, 1) if str(key).isdigit()), None)
         if depth is None:
             return
         if path[:depth] != item:

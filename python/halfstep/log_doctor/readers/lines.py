@@ -36,6 +36,7 @@ _VALUE = re.compile(r"[.nN]")  # in a number that is no count
 _MANTISSA = re.compile(r"(?<![\w.])\d(?:\.\d*)?(?:[eE][-+]?0?)?$")
 _SKIP_HINT = re.compile("skip|overflow")
 _HELD_OUT_HEADING = re.compile(rf"(?i)(?:{'|'.join(HELD_OUT)})(?: [a-z]+)?:")
+_NAME = re.compile(r"[A-Za-z][\w/.-]*\w")
 _ROUNDED = re.compile(r"0\.00+")
 _Known = tuple[Shape, bool]  # and whether its words could announce a skip or a stop
 _MAX_SHAPES = 4096
@@ -170,6 +171,8 @@ class Lines:
         shape = analyse(text, gaps, numbers, self._given, guessing, self._upcoming.rows_like)
         shape.words = words_in(gaps)
         note_names(shape.layout, self._given, self._notes)
+        if self._given:
+            self._notes.see_names(_NAME.findall(text))
         self._notes.has_last_state_only |= shape.layout.trainer is trainers.LIGHTNING_RICH
         # A trainer that is known may tell one skip in three lines, of which two seem unread.
         is_known = shape.is_dump or shape.layout.trainer.name
@@ -211,6 +214,7 @@ class Lines:
         is_record &= not is_held_out
         if not shape.is_dump:
             self._see_nans(entry, shape, numbers, is_record)
+            self._notes.silence.see(entry)
             self._notes.lines_of_values += bool(shows_values or shape.mentions_loss)
         if shape.guess and not self._has_loss:
             values = {index: number(numbers[index]) for index in shape.guess.indices()}

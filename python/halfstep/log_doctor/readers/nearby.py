@@ -87,10 +87,17 @@ class Nearby:
             if (entry.epoch or 0) < self._last_epoch:  # a new run, with a bar of its own
                 self._total = None
             self._last_epoch = entry.epoch or 0
-            counts = [self._fresh[self._total]] if self._total in self._fresh else []
-            if counts := counts or list(self._fresh.values()):
-                self._borrow(entry, counts[-1])
+            if self._fresh:
+                self._borrow(entry, self._fresh.get(self._total) or self._likeliest())
             self._fresh.clear()
+
+    def _likeliest(self) -> Entry:
+        """The latest count. But of the bars that are running, training's is the longest."""
+        counts = list(self._fresh.values())
+        running = [each for each in counts if each.in_bar and each.step != each.total]
+        if not running or not counts[-1].in_bar:
+            return counts[-1]
+        return max(reversed(running), key=lambda each: each.total or 0)
 
     def _borrow(self, entry: Entry, count: Entry) -> None:
         if entry.step is None or entry.total != count.total or (count.step or 0) > entry.step:

@@ -158,7 +158,9 @@ class Table:
         if unread & self._losses:
             self._notes.not_understood(line, text)
             return []
-        if is_blank:  # The header may be only a sentence.
+        # Of a row of NaNs, pandas leaves its unnamed index, or a pair of quotes.
+        lacks_values = self._has_rows and (width == 1 or cells[0].isdigit())
+        if is_blank and not lacks_values:  # The header may be only a sentence.
             return None
         entries = columns.entries(line, text, cells, values, self._notes)
         if entries and not self._has_rows:
