@@ -19,6 +19,10 @@ BEYOND_THE_LOG = (
     "A log seldom tells a forward overflow from a backward one, or names the layer. "
     "halfstep.torch.diagnose(model, closure) runs one batch and names both."
 )
+_NARROW_FORMAT = (
+    "If the run is fp16, try bf16. In fp16 a value over 65,504 overflows, and if the weights are "
+    "fp16 too, Adam's eps of 1e-8 rounds to 0. halfstep's optimizers keep it in fp32."
+)
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ def trainer_advice(findings: Findings) -> list[str]:
     verdict = findings.diagnosis.verdict
     has_scale = any(record.loss_scale is not None for record in findings.series)
     may_be_fp16 = has_scale or not _SHOW_THEIR_SCALE.intersection(findings.trainers)
-    advice = []
+    advice = [_NARROW_FORMAT] if verdict == "nan-loss" and not findings.trainers else []
     for trainer in filter(None, map(_REMEDIES.get, findings.trainers)):
         bf16 = trainer.bf16 if may_be_fp16 else ""
         bf16 = bf16 if has_scale or not bf16 else f"if the run is fp16, {bf16}"

@@ -95,3 +95,61 @@ def test_lightning_resumes_with_the_lower_lr_only_as_advised(tmp_path):
     advised = Module.load_from_checkpoint(saved, lr=0.001)
     assert torch.equal(advised.model.linear.weight, first.model.linear.weight)
     assert fit(advised, 4).optimizers[0].param_groups[0]["lr"] == 0.001
+
+
+def test_a_plain_loop_whose_fp16_adam_makes_nans_is_cured_as_advised():
+    torch = pytest.importorskip("torch")
+    import halfstep.torch as hs
+
+    def log_of(dtype, adam):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(9, 4).to(dtype)  # a row with no gradient gets 0 / 0
+        optimizer, lines = adam(table.parameters(), lr=0.02), []
+        for step in range(1, 31):
+            loss = table(torch.tensor([0, 1, 2 + (step > 1)])).float().square().mean()
+            optimizer.zero_grad()
+            optimizer.backward(loss) if adam is hs.Adam else loss.backward()
+            optimizer.step()
+            lines.append(f"step {step} loss {loss.item():.4f}\n")
+        return "".join(lines)
+
+    assert "eps of 1e-8 rounds to 0" in advice(log_of(torch.float16, torch.optim.Adam))
+    assert advice(log_of(torch.bfloat16, torch.optim.Adam)) == "Nothing to fix."
+    assert advice(log_of(torch.float16, hs.Adam)) == "Nothing to fix."
+
+
+@pytest.mark.slow
+def test_lightning_gets_over_an_overflow_with_the_advised_precision(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    import torch
+    from test_real_trainers import samples
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            layers = torch.nn.Linear(4, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 1)
+            layers[0].weight.data *= 1e5
+            self.model = torch.nn.Sequential(*layers)
+
+        def training_step(self, batch):
+            loss = (self.model(batch["x"]).float() - batch["labels"]).square().mean()
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.02)
+
+    def advice_after(precision):
+        loader = torch.utils.data.DataLoader(samples(256), batch_size=32)
+        lightning.Trainer(
+            accelerator="cpu",
+            precision=precision,
+            max_steps=60,
+            log_every_n_steps=4,
+            logger=lightning.loggers.CSVLogger(tmp_path, name="", version=precision),
+            enable_checkpointing=False,
+        ).fit(Module(), loader)
+        return advice((tmp_path / precision / "metrics.csv").read_bytes())
+
+    assert 'precision="bf16-mixed"' in advice_after("16-true")
+    assert advice_after("bf16-mixed") == "Nothing to fix."
