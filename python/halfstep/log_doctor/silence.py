@@ -14,20 +14,21 @@ class Silence:
         self._unit = ""  # of the count on the last line with a loss
         self._heard = self._latest = self._interval = 0.0
         self._first: tuple[Entry, float] | None = None  # without a loss, and its count
-        self._rows = 0
+        self._places = 0  # for a loss, which stand in for a count
 
-    def _count(self, entry: Entry) -> tuple[str, float]:
+    def _count(self, entry: Entry, has_place: bool) -> tuple[str, float]:
         if entry.counter == "step" and entry.step is not None:
             return "step", entry.step
         if entry.epoch is not None:
             return "epoch", entry.epoch
-        if entry.in_table and entry.series:
-            self._rows += 1
-            return "row", self._rows
+        if has_place:
+            self._places += 1
+            return "place", self._places
         return "", 0
 
-    def see(self, entry: Entry) -> None:
-        unit, count = self._count(entry)
+    def see(self, entry: Entry, has_place: bool) -> None:
+        """`has_place` says that the line has a cell or a name for the loss, with a value or not."""
+        unit, count = self._count(entry, has_place)
         if entry.loss is not None:
             is_same_count = unit == self._unit
             self._interval = max(self._interval, count - self._heard) if is_same_count else 0
@@ -47,4 +48,5 @@ class Silence:
             f"From line {entry.line} the log goes on with no loss, which may stand for a NaN: "
             f"{entry.text.strip()[:120]}"
         )
-        return Diagnosis("unclear", None if self._unit == "row" else int(count), evidence, _ADVICE)
+        step = None if self._unit == "place" else int(count)
+        return Diagnosis("unclear", step, evidence, _ADVICE)

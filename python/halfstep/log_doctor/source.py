@@ -30,10 +30,10 @@ _HEAD = 1 << 16
 _CODECS: dict[str, Callable[[Any], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 # Names and numbers are ASCII, so any other encoding reads as UTF-8 with a few marked bytes.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# An array of rows, or an object that holds arrays or numbered rows, and is not plainly the first of
-# many lines.
+# An array of rows or of values, or an object that holds arrays or numbered rows, and is not plainly
+# the first of many lines.
 _JSON_DOCUMENT = re.compile(
-    r'\s*(?:\[\s*(?:\{\s*"|\[\s*[\[\d])'
+    r'\s*(?:\[\s*(?:\{\s*"|\[\s*[\[\d]|(?:-?\d+\.[\de+-]+,\s*){3})'
     r'|\{(?![^\n]*\n\{)\s*"(?:\d+":\s*\{|[^"]*":\s*\{\s*"\d+":)'
     r'|\{\s*"(?:[^\n\[]*\[[^\n]*\s*\Z|[^\n]*?": ?\[\{"|(?s:.*?)": \[\r?\n))'
 )
@@ -110,15 +110,16 @@ def read(
     encoding = found["encoding"] or "utf-8"  # it takes colour codes for binary data
     text = io.TextIOWrapper(data, encoding, errors="replace", newline="")
     start, line, broke = head.decode(encoding, "replace"), 1, False
+    lines = Lines(notes, given, take)
     if _JSON_DOCUMENT.match(start):
         kind = trainers.TRAINER_STATE if '"log_history"' in start else trainers.JSON
         take_row = _rows_to(take, Objects(notes, given, kind))
-        line, broke = json_rows.read_document(text, notes, take_row)
+        line, broke = json_rows.read_document(text, notes, take_row, lines.read)
         if broke:
             notes.add(f"The JSON breaks at line {line}. Any later lines were read one by one.")
         line += 1
     used = notes.loss_lines.used
-    _read_lines(text, line, Lines(notes, given, take), notes)
+    _read_lines(text, line, lines, notes)
     if broke and notes.loss_lines.used == used:
         notes.damage = f"The JSON is damaged at line {line - 1}, and no later loss could be read."
     if not head and not codec:

@@ -81,3 +81,19 @@ def test_a_lone_column_shows_a_nan_as_a_pair_of_quotes():
     rows = "loss\n" + "".join(f"{loss}\n" for loss in LOSSES)
     assert outcome(rows + "\n\n\n") == ("healthy", None)
     assert outcome(rows + '""\n' * 2) == ("unclear", None)
+
+
+@pytest.mark.parametrize("line", ["loss: {loss}\n", "[{n}/600] loss: {loss}\n"])
+def test_a_word_in_the_place_of_the_loss_needs_no_named_step(line):
+    lines = [line.format(n=n, loss=loss) for n, loss in enumerate([*LOSSES, None, None], 1)]
+    assert outcome("".join(lines[:-1])) == ("healthy", None)
+    assert outcome("".join(lines)) == ("unclear", None)
+
+
+@pytest.mark.parametrize("nan", ["-nan(ind)", "1.#QNAN", "-1.#IND00", "1.#INF"])
+def test_a_table_may_hold_the_nans_of_microsofts_library(nan):
+    assert outcome(log_of("csv", [*LOSSES, nan, nan, nan])) == ("nan-loss", 210)
+
+
+def test_last_cells_that_are_not_understood_are_no_sign_of_health():
+    assert outcome(log_of("csv", [*LOSSES, "#DIV/0!", "#DIV/0!"])) == ("unclear", 210)

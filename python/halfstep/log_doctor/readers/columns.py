@@ -72,7 +72,7 @@ class Columns:
             raise LogError(f"it has more than the limit of {MAX_RUNS} runs. Export fewer.")
         shared = [each for each in by_run.get(("", ""), []) if each.meaning.is_counter]
         self.has_counter = bool(shared)
-        self._counters = lay_out(shared, trainer)
+        self.counters = lay_out(shared, trainer)
         self._choices: list[list[Layout]] = []
         self._full_row: Sequence[object] = ()  # the last with a finite loss
         for owner, fields in by_run.items():
@@ -89,7 +89,7 @@ class Columns:
             for each in fields
             if each.meaning.role == "validation loss"
         ]
-        layouts = (self._counters, *chain.from_iterable(self._choices))
+        layouts = (self.counters, *chain.from_iterable(self._choices))
         self.indices = sorted({*self.validation}.union(*(each.indices() for each in layouts)))
 
     @property
@@ -139,7 +139,8 @@ class Columns:
                 self._full_row = cells
             elif entry.loss is not None:
                 entry.fills_gaps = self._fills_gaps(cells)
-        notes.silence.see(fullest or self._counters.entry(line, text, values))
+        fullest = fullest or self.counters.entry(line, text, values)
+        notes.silence.see(fullest, bool(fullest.series))
         for index in self.validation:
             # A sparse table may hold NaN for no value.
             if (other := values[index]) is not None and math.isfinite(other):

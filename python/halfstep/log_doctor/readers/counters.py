@@ -75,7 +75,8 @@ def with_counted_skips(fields: list[Field], numbers: Sequence[str], shape: str) 
 def could_count(gaps: list[str], numbers: Sequence[str], index: int) -> bool:
     """Whether it is a whole number that is no part of a date, a time or an amount."""
     follows_digits = index > 0 and _DATE_MARK.fullmatch(gaps[index])
-    return numbers[index].isdigit() and not follows_digits and not UNIT.match(gaps[index + 1])
+    is_count = numbers[index].isdigit() and float(numbers[index]) < _MAX_COUNT
+    return is_count and not follows_digits and not UNIT.match(gaps[index + 1])
 
 
 def _counts(rows: Rows, index: int | None) -> list[float | None]:

@@ -12,6 +12,7 @@ from halfstep.log_doctor.problems import MAX_JSON_DEPTH, LogError, Notes
 Row = dict[str, object]
 TOO_DEEP = f"JSON is nested beyond the limit of {MAX_JSON_DEPTH} levels"
 _TENSORBOARD_EXPORT = ("Wall time", "Step", "Value")
+_PRINTED = {"text", "data"}  # the keys of output in a notebook, and in Kaggle's log
 _MAX_ROW = 10_000  # values
 
 
@@ -53,10 +54,13 @@ class _ByLine(io.TextIOBase):
 
 
 def read_document(
-    text: TextIO, notes: Notes, take: Callable[[int, Row], object]
+    text: TextIO,
+    notes: Notes,
+    take: Callable[[int, Row], object],
+    take_text: Callable[[int, str], object],
 ) -> tuple[int, bool]:
     """Reads to the end of the document, or to where it breaks. Returns that line, and whether
-    it broke before the end of the file."""
+    it broke before the end of the file. `take_text` gets the printed lines that it holds."""
     lines = _ByLine(text)
     row: Row = {}
     item: tuple[object, ...] = ()
@@ -70,11 +74,18 @@ def read_document(
         depth = next((n for n, key in enumerate(path, 1) if str(key).isdigit()), None)
         if depth is None:
             return
+        if isinstance(value, str) and " " in value and _PRINTED.intersection(path[-2:]):
+            for printed in value.splitlines():
+                take_text(lines.line, printed)
+            return
         if path[:depth] != item:
             if row:
                 take(start, row)
             row, item, start = {}, path[:depth], lines.line
         keys = path[depth:] or path[: depth - 1]  # or else the array is one metric's
+        if not keys:
+            keys = ("loss",)
+            notes.add("The array does not name its values, so they were taken for the loss.")
         if len(path) == 2 and keys[0] in (0, 1, 2):
             keys = (_TENSORBOARD_EXPORT[int(keys[0])],)
         if len(row) < _MAX_ROW:

@@ -71,7 +71,7 @@ class Layout:
             if value is None:
                 continue
             if role == "log2_scale":
-                entry.loss_scale = 2.0 ** min(max(value, -1000.0), 1000.0)
+                entry.loss_scale = from_log2(value)
             elif role == "error_rate":  # a share or a percentage, so only the worst is plain
                 entry.accuracy = 0.0 if value == 1 or value >= 99 else entry.accuracy
             elif role in _REALS:
@@ -98,6 +98,10 @@ class Layout:
 
     def indices(self) -> list[int]:
         return sorted({*self.losses, *self.places.values()})
+
+
+def from_log2(power: float) -> float:
+    return math.pow(2, min(max(power, -1000.0), 1000.0))
 
 
 def _is_power_of_two(scale: float) -> bool:

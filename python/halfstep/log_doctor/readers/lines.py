@@ -10,6 +10,7 @@ from halfstep.log_doctor.problems import Notes
 from halfstep.log_doctor.readers import json_rows, messages
 from halfstep.log_doctor.readers.blocks import Blocks
 from halfstep.log_doctor.readers.columns import Objects, note_names
+from halfstep.log_doctor.readers.joined import records_in
 from halfstep.log_doctor.readers.layout import Given
 from halfstep.log_doctor.readers.names import HELD_OUT
 from halfstep.log_doctor.readers.nearby import Nearby
@@ -62,7 +63,7 @@ class Lines:
         self._objects = Objects(notes, given, trainers.JSON_LINES)
         self._nearby = Nearby(take)
         self._has_loss = False
-        self._last_record = ""
+        self._last_record = self._lead = ""
         self._held_out_line = 0  # the one below a heading such as "Test error:"
         self._rank = 0, ""  # a line's mark holds for all that carriage returns part in it
         self._tables: list[Table] = []  # the one in use, and a later line that may be a header
@@ -76,8 +77,10 @@ class Lines:
             text = text.partition(" <-")[0]
         if "\b" in text:  # Keras redraws with backspaces
             text = text.strip("\b").rpartition("\b")[2]
-        for ready in self._upcoming.add(Line(line, text, cut_off)):
-            self._read_line(ready.number, ready.text, ready.cut_off)
+        records = records_in(text)
+        for record in records:
+            for ready in self._upcoming.add(Line(line, record, cut_off and record is records[-1])):
+                self._read_line(ready.number, ready.text, ready.cut_off)
 
     def finish(self) -> None:
         for ready in self._upcoming.rest():
@@ -170,6 +173,7 @@ class Lines:
         text, guessing = whole[:_MAX_ANALYSED], not self._has_loss
         shape = analyse(text, gaps, numbers, self._given, guessing, self._upcoming.rows_like)
         shape.words = words_in(gaps)
+        shape.lead = "#".join(gaps[: min(shape.layout.losses, default=len(gaps)) + 1])
         note_names(shape.layout, self._given, self._notes)
         if self._given:
             self._notes.see_names(_NAME.findall(text))
@@ -214,7 +218,7 @@ class Lines:
         is_record &= not is_held_out
         if not shape.is_dump:
             self._see_nans(entry, shape, numbers, is_record)
-            self._notes.silence.see(entry)
+            self._notes.silence.see(entry, self._has_place_for_loss(shape))
             self._notes.lines_of_values += bool(shows_values or shape.mentions_loss)
         if shape.guess and not self._has_loss:
             values = {index: number(numbers[index]) for index in shape.guess.indices()}
@@ -235,6 +239,12 @@ class Lines:
         elif not shape.is_bar or shape.bar_is_training:
             self._nearby.see(entry)
         return []
+
+    def _has_place_for_loss(self, shape: Shape) -> bool:
+        """A line may begin as the last with a loss did, and go on with "None"."""
+        if shape.layout.losses:
+            self._lead = shape.lead
+        return bool(self._lead) and shape.lead.startswith(self._lead)
 
     def _see_nans(self, entry: Entry, shape: Shape, numbers: list[str], is_record: bool) -> None:
         """Another loss must not blow up. Any other NaN counts if it is new, or has an alarm."""

@@ -5,6 +5,7 @@ import re
 
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import Notes
+from halfstep.log_doctor.readers.layout import from_log2
 from halfstep.log_doctor.readers.names import meaning
 from halfstep.log_doctor.readers.shapes import NUMBER, number
 from halfstep.log_doctor.trainers import DEEPSPEED_FUSED
@@ -147,7 +148,7 @@ class Messages:
             entry.series, entry.loss, entry.grad_norm = "", None, None
         if match := _NEW_SCALE.search(text):
             scale = number(match[1] or match[2])
-            entry.loss_scale = 2.0 ** min(scale, 1000) if "lg_" in match[0] else scale
+            entry.loss_scale = from_log2(scale) if "lg_" in match[0] else scale
         if match := _SCALER.search(text):
             entry.engine = f"loss scaler {match[1]}"
         return True

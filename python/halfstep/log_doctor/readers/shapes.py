@@ -78,6 +78,7 @@ class Shape:
     indices: list[int] = field(default_factory=list)  # of the numbers that it needs
     label: str = ""  # the words before its loss
     words: str = ""  # all of them, which outlast a change of padding or of a bar's state
+    lead: str = ""  # the shape up to its loss, or all of it
     is_bar: bool = False  # its step is a progress bar's count
     bar_is_training: bool = False
     step_unit: float = 1

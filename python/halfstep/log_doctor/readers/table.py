@@ -24,6 +24,7 @@ _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "#num!": math.nan, "
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+") for mark in ".,"}
 _DECIMAL = {mark: re.compile(rf"[-+]?[\d.,]*\{mark}\d+(?:[eE][-+]?\d+)?") for mark in ".,"}
 _SPACING = str.maketrans("\u2212", "-", " '\u2019\u00a0\u202f\u2009")
+_FROM_C = re.compile(r"-?(?:nan\(\w*\)|1\.#(?:qnan|snan|ind|inf)\d*)")  # Microsoft's library
 _COUNT_OF_TOTAL = re.compile(r"(\d+)/\d+")
 _MAX_MISFITS = 3  # lines of another width before the first row; after more, it was no header
 _BARE_ROW = re.compile(r"(?i)\d+ *([,;\t]) *(\d+ *\1 *)?(?:-?\d+\.\d+(?:e[-+]?\d+)?|nan|inf)\s*")
@@ -157,6 +158,7 @@ class Table:
             )
         if unread & self._losses:
             self._notes.not_understood(line, text)
+            self._notes.silence.see(columns.counters.entry(line, text, values), True)
             return []
         # Of a row of NaNs, pandas leaves its unnamed index, or a pair of quotes.
         lacks_values = self._has_rows and (width == 1 or cells[0].isdigit())
@@ -206,6 +208,8 @@ class Table:
         text = unicodedata.normalize("NFKC", cell).strip().lstrip("'=").strip('"').lower()
         if text in _NO_VALUE or text in _WORDS:
             return _WORDS.get(text)
+        if _FROM_C.fullmatch(text):
+            return math.inf if "inf" in text else math.nan
         if match := _COUNT_OF_TOTAL.fullmatch(text):
             return float(match[1])
         text = text.translate(_SPACING).removeprefix("tensor(").removesuffix(")").replace("_", "?")

@@ -1,0 +1,65 @@
+"""A run's lines or losses give one verdict, whatever they were pasted or saved into."""
+
+import json
+
+import pytest
+
+from support.logs.reading import column, outcome, read
+
+FALL = [round(2.3 * 0.9**n + 0.02 * (n % 3), 4) for n in range(14)]
+ENDS = {
+    "healthy": [],
+    "diverged": [30.5, 90.5, 400.5, 900.5],
+    "nan-loss": [float("nan")] * 4,
+}
+LINES = [
+    "Epoch [{n}/30], Loss: {loss}",
+    "2026-01-01 10:00:{n:02} INFO step {n} loss {loss} time 31ms",
+    "[{n}/30] loss: {loss}",
+    "{{'loss': {loss}, 'learning_rate': 0.0001, 'epoch': 0.{n:02}}}",
+]
+
+
+def notebook(text, indent):
+    output = {"name": "stdout", "output_type": "stream", "text": text}
+    cell = {"cell_type": "code", "outputs": [output], "source": ["loss = 0.0\n"]}
+    return json.dumps({"cells": [cell], "nbformat": 4}, indent=indent)
+
+
+WRAPPERS = {
+    "one line": " ".join,
+    "a string's repr": lambda lines: repr("\n".join(lines)),
+    "notebook": lambda lines: notebook("\n".join(lines).splitlines(keepends=True), 1),
+    "notebook on one line": lambda lines: notebook("\n".join(lines), None),
+    "kaggle": lambda lines: json.dumps(
+        [{"stream_name": "stdout", "time": n, "data": f"{line}\n"} for n, line in enumerate(lines)]
+    ).replace("}, {", "}\n,{"),
+}
+
+
+@pytest.mark.parametrize("verdict", ENDS)
+@pytest.mark.parametrize("line", LINES)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_printed_lines_in_a_wrapper(wrapper, line, verdict):
+    lines = [line.format(n=n, loss=loss) for n, loss in enumerate(FALL + ENDS[verdict], 1)]
+    assert outcome(WRAPPERS[wrapper](lines)) == (verdict, 15 if ENDS[verdict] else None)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "loss: {} box loss: 7.0 cls loss: 3.0 obj loss: 40.0",
+        "epoch 1 loss {} acc 0.5 val loss 7.0 acc 0.2 test loss 3.0 acc 0.1 ema loss 40.0",
+        "step 5 loss {} task 1 loss 7.0 task 2 loss 3.0 task 3 loss 40.0 task 4 loss 9.0",
+    ],
+)
+def test_the_losses_of_one_step_stay_one_record(line):
+    assert column(read("".join(line.format(loss) + "\n" for loss in FALL)), "loss") == FALL
+
+
+@pytest.mark.parametrize("verdict", ENDS)
+def test_losses_with_no_name(verdict):
+    losses = FALL + ENDS[verdict]
+    timed = "".join(f"{1700000000000 + 937 * n} {loss} {n}\n" for n, loss in enumerate(losses, 1))
+    expected = verdict, 15 if ENDS[verdict] else None
+    assert outcome(json.dumps(losses)) == outcome(timed) == expected
