@@ -61,7 +61,7 @@ class Corrections:
 
     def __init__(self) -> None:
         self._means = _EpochMeans()
-        self._skips = SkipCounts()
+        self.skips = SkipCounts()
         self._loss = math.nan
         self._norm: float | None = None
         self._had_scale = False
@@ -69,7 +69,7 @@ class Corrections:
     def apply(self, entry: Entry, step: int) -> None:
         trainer, norm = entry.trainer, entry.grad_norm
         if trainer.name in ("", "lightning", "huggingface"):  # whose metrics the user names
-            self._skips.settle(entry, step)
+            self.skips.settle(entry, step)
         if trainer.logs_epoch_means:
             means = self._means.undo(entry.epoch, entry.batch, step, [entry.loss, norm])
             entry.loss, entry.grad_norm = means

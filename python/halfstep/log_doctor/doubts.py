@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from halfstep.core.history import Diagnosis
 from halfstep.log_doctor.problems import Notes
-from halfstep.log_doctor.stall import doubt_of_learning, doubt_of_updates
+from halfstep.log_doctor.stall import doubt_of_flags, doubt_of_learning, doubt_of_updates
 from halfstep.log_doctor.tracks import Judged
 
 _NOT_FALLING = "The values beside its counter are finite, but are not seen to fall as a loss does."
@@ -48,6 +48,7 @@ def of_series(each: Judged) -> Diagnosis | None:
     has_steps = first.counter != "epoch" and not each.track.has_counted_steps
     series = each.run.series()
     doubt = doubt_of_updates(series) if has_steps else None
+    doubt = doubt or doubt_of_flags(series, each.track.corrections.skips.in_doubt_from)
     return doubt or doubt_of_learning(series, has_steps)
 
 

@@ -46,6 +46,7 @@ class Entry:
     term_weight: float | None = None  # of one term of the loss, which a schedule may raise
     exact_zeros: tuple[str, ...] = ("lr", "grad_norm")  # of which a 0 is not a rounded value
     skipped: int | None = None  # of this step, or of those since the last such line
+    skipped_is_number: bool = False  # and no word, so that a 1 may be a running total
     skipped_so_far: int | None = None
     skip_count: int | None = None  # which may be either of those, but is no flag
     skipped_among: int | None = None  # as in "3 of 50 skipped"

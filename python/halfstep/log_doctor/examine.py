@@ -101,7 +101,7 @@ def _first_bad_step(view: Judged, main: Judged) -> int | None:
     own, mains = view.diagnosis.first_bad_step, main.diagnosis.first_bad_step
     if own is None or main.track.has_counted_steps:
         return own
-    if view.track.has_counted_steps:
+    if view.track.has_counted_steps or view.track.first.counter == "nearby":
         line = next((each.line for each in view.run.series() if each.step == own), 0)
         earlier = (each.step for each in main.run.series() if each.line <= line)
         return max(filter(None, earlier), default=own)

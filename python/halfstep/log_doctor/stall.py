@@ -222,6 +222,18 @@ def doubt_of_updates(series: Sequence[Record]) -> Diagnosis | None:
     return Diagnosis("unclear", losses[0][1].step, evidence, "Judge a longer stretch of the run.")
 
 
+def doubt_of_flags(series: Sequence[Record], start: int | None) -> Diagnosis | None:
+    """A "skipped=1" on each line from `start` on is a running total if the loss goes on falling."""
+    if start is None:
+        return None
+    records = [each for each in series if each.loss and (each.step or 0) >= start]
+    if len(records) < _FEWEST or _Stretch(records).falls(0.02):
+        return None
+    evidence = "Its count of skips stays at 1, which may mean one in all, or one at every step."
+    advice = "Log the loss scale or the gradient norm too, or name a total skipped_steps."
+    return Diagnosis("unclear", start, evidence, advice)
+
+
 def doubt_of_learning(series: Sequence[Record], has_steps: bool) -> Diagnosis | None:
     """`has_steps` says that the records' steps are the run's own, and not epochs or lines."""
     records = [each for each in series if each.loss is not None and abs(each.loss) < 1e100]

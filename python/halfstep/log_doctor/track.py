@@ -32,7 +32,7 @@ class Track:
         self.lines = self.restarts = 0
         self.has_counted_steps = False
         self._on_end = on_end
-        self._corrections = Corrections()
+        self.corrections = Corrections()
         self._recent: deque[tuple[int, float | None]] = deque(maxlen=_RANK_LAG)
         self._text = ""
         self._backward = 0
@@ -88,7 +88,7 @@ class Track:
         had_skips = self._skips
         if self._waiting:
             self._place_waiting(step)
-        self._corrections.apply(entry, step)
+        self.corrections.apply(entry, step)
         if not run.count and run.latest and entry.loss:
             undo_partial_mean(run.latest, step, entry.loss)
         record = self._reconciled(entry, step)
@@ -127,7 +127,8 @@ class Track:
         if is_new or not entry.trainer.name or entry.trainer.name == "lightning":
             self._recent[-1] = (step, entry.loss if entry.in_bar or is_new else self._recent[-1][1])
             record = Record.of(entry, step)
-            record.skipped = record.skipped or None
+            is_redrawn = entry.in_bar and not self.corrections.skips.is_new_flag(entry)
+            record.skipped = None if is_redrawn else record.skipped or None
             latest.join(record, entry.in_bar, nan_wins=not entry.fills_gaps)
         self.lines += is_new
         self.run.last_line = entry.line if entry.loss is not None else self.run.last_line

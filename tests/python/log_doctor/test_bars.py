@@ -103,3 +103,14 @@ def test_a_named_evaluation_loss_takes_its_step_from_the_training_bar():
         for step in range(100, 700, 100)
     )
     assert column(read(log, loss="eval_loss"), "step") == list(range(100, 700, 100))
+
+
+def test_a_last_word_of_a_nan_is_dated_in_the_count_of_the_losses():
+    def bar(n):
+        return f"{100 * n // 47:3}%|## | {n}/47 [00:01<00:02, 9.1it/s]"
+
+    log = "".join(
+        f"Starting epoch {n}\n{bar(0)}\r{bar(47)}\ntrain_loss_epoch: {2 / n}\n" for n in range(1, 6)
+    )
+    last = f"Starting epoch 6\n{bar(0)}Stopping training due to NaN loss in training step\n"
+    assert outcome(log + last) == ("nan-loss", 5 * 47)

@@ -78,6 +78,7 @@ class Layout:
                 setattr(entry, role, value)
             elif 0 <= value <= _MAX_STEP and not value % 1:
                 setattr(entry, role, int(value))
+        entry.skipped_is_number = entry.skipped is not None
         if self.shows_perplexity and entry.cross_entropy is not None:
             entry.cross_entropy = math.log(max(entry.cross_entropy, 1.0))
         if entry.accuracy is not None and not 0 <= entry.accuracy <= 100:

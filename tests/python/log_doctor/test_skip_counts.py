@@ -1,0 +1,61 @@
+"""A number beside "skipped" may be a flag or a running total."""
+
+import random
+
+import pytest
+
+from support.logs.reading import outcome
+
+FORMS = {
+    "line": "step {n} loss {loss} {more}skipped={count}\n",
+    "bar": 2 * "5%|##| {n}/600 [00:01<00:02, 9.1it/s, loss={loss}, {more}skipped={count}]\r",
+    "json": '{{"step": {n}, "loss": {loss}, "skipped": {count}}}\n',
+}
+RUNS = {
+    "one": ({40}, "healthy"),
+    "the first": ({1}, "healthy"),
+    "a few": ({40, 60, 83, 290, 350, 555, 556}, "healthy"),
+    "a fifth": (set(range(105, 601, 5)), "skipping"),
+    "all": (set(range(301, 601)), "collapse"),
+}
+
+
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("run", RUNS)
+def test_a_running_total(run, form, every):
+    (skips, verdict), rng, lines = RUNS[run], random.Random(0), []
+    for n in range(every, 601, every):
+        count = sum(step <= n for step in skips)
+        loss = round((0.3 + 2 * 0.99 ** (n - count)) * rng.uniform(0.9, 1.1), 4)
+        lines.append(FORMS[form].format(n=n, loss=loss, count=count, more=""))
+    found, step = outcome("".join(lines))
+    assert found == verdict
+    assert step is None if verdict == "healthy" else abs(step - min(skips)) <= every
+
+
+def level_log(more):
+    return "".join(
+        FORMS["line"].format(n=n, loss=2 + 0.01 * (n % 3), more=more(n), count=int(n > 20))
+        for n in range(1, 70)
+    )
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        (lambda n: f"grad_norm {'inf' if n > 20 else 1.5} ", ("collapse", 21)),
+        (lambda n: f"loss_scale {2 ** max(0, min(16, 36 - n))} ", ("collapse", 21)),
+        (lambda n: "grad_norm 1.5 ", ("healthy", None)),
+        (lambda n: f"loss_scale {1024 if n > 20 else 2048} ", ("healthy", None)),
+        (lambda n: "", ("unclear", 21)),
+    ],
+)
+def test_the_rest_of_the_line_says_what_a_lasting_one_means(more, expected):
+    assert outcome(level_log(more)) == expected
+
+
+@pytest.mark.parametrize(("flag", "verdict"), [("true", "collapse"), ("1", "unclear")])
+def test_a_word_in_a_table_is_always_a_flag(flag, verdict):
+    rows = (f"{n},{2 + 0.01 * (n % 3)},{flag if n > 20 else 0}\n" for n in range(1, 70))
+    assert outcome("step,loss,skipped\n" + "".join(rows)) == (verdict, 21)
