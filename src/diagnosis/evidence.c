@@ -109,7 +109,9 @@ static void describe_collapse(halfstep_diagnosis *result, const run *state)
     const streak *skips = &state->skips;
     if (skips->length > 0.0) {
         /* Skips are inferred from a scale that halves, until it is 0 or no longer shown. */
-        const bool goes_on = state->nan_norms.length > 0.0 && skips->last.step < state->step;
+        const bool goes_on =
+            (state->nan_norms.length > 0.0 || (state->has_scale && state->scale == 0.0)) &&
+            skips->last.step < state->step;
         say(result, "%s%.0f %s skipped in a row", goes_on ? "At least " : "", skips->length,
             skips->length == 1.0 ? "step was" : "steps were");
         if (state->has_scaler && skips->first.value != state->scale)

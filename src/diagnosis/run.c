@@ -198,7 +198,9 @@ static bool add_unknown(run *state, const halfstep_record *record, double advanc
         inferred = fmax(0.0, fmin(halvings, advance));
         count_skips(state, inferred, first_bad_step(state, advance), record->tag);
     }
-    bool still_falling = known + inferred >= 3.0 && run_hit_bottom(state);
+    /* A scale that is printed as 0 hides its halvings. */
+    bool is_hidden = state->scale == 0.0 && !norm_is_finite(record);
+    bool still_falling = (known + inferred >= 3.0 || is_hidden) && run_hit_bottom(state);
     bool applied = advance > known + inferred && !still_falling && !loss_is_nan(record) &&
                    !norm_is_nonfinite(record);
     if (applied)

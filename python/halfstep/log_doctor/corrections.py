@@ -64,7 +64,21 @@ class Corrections:
         self.skips = SkipCounts()
         self._loss = math.nan
         self._norm: float | None = None
-        self._had_scale = False
+        self._had_scale = self._scale_fell = False
+        self._scale = 0.0
+
+    def _unround_scale(self, entry: Entry) -> None:
+        """A scale that halves at each step goes on as 0.5, 0.2, 0.1, 0.1, 0.0 with one decimal."""
+        shown = entry.loss_scale if entry.odd_scale is None else entry.odd_scale
+        if shown is None or entry.trainer.rounds_scale:
+            return
+        half = self._scale / 2
+        if shown == 0:
+            entry.loss_scale = 0.0 if self._had_scale or _FP16_SCALE.search(entry.text) else None
+        elif self._scale_fell and half < 1 and shown in (round(half, n) for n in range(1, 5)):
+            entry.loss_scale = half
+        if entry.loss_scale is not None:
+            self._scale_fell, self._scale = entry.loss_scale < self._scale, entry.loss_scale
 
     def apply(self, entry: Entry, step: int) -> None:
         trainer, norm = entry.trainer, entry.grad_norm
@@ -79,8 +93,7 @@ class Corrections:
             has_gradients = norm and norm != self._norm and round(norm * norm, 3) not in (1, 2, 3)
             entry.loss = entry.loss if has_gradients and math.isfinite(norm or 0) else math.nan
         self._had_scale |= entry.loss_scale not in (None, 1)
-        if entry.shows_zero_scale and (self._had_scale or _FP16_SCALE.search(entry.text)):
-            entry.loss_scale = 0.0
+        self._unround_scale(entry)
         # Megatron-LM prints the scale after the loss, so a line that shows it is not cut too soon.
         is_applied = entry.skipped == 0 or (entry.skipped is None and entry.loss_scale == 1)
         if not self._had_scale and (trainer.omits_nan_loss or entry.skipped_so_far is not None):

@@ -52,7 +52,7 @@ class Entry:
     skipped_among: int | None = None  # as in "3 of 50 skipped"
     stopped: bool = False  # the trainer gave up here, over overflows or a NaN
 
-    shows_zero_scale: bool = False  # which may be a tiny one, rounded, or mean that there is none
+    odd_scale: float | None = None  # 0 or no power of two: a small one, rounded, or something else
     is_guess: bool = False  # no name says that its loss is one
     in_bar: bool = False
     in_table: bool = False

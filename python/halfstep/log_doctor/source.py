@@ -34,7 +34,7 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 # the first of many lines.
 _JSON_DOCUMENT = re.compile(
     r'\s*(?:\[\s*(?:\{\s*"|\[\s*[\[\d]|(?:-?\d+\.[\de+-]+,\s*){3})'
-    r'|\{(?![^\n]*\n\{)\s*"(?:\d+":\s*\{|[^"]*":\s*\{\s*"\d+":)'
+    r'|\{(?![^\n]*\n\{)\s*"(?:(?i:epoch|step|iter)?.?\d+":\s*\{|[^"]*":\s*\{\s*"\d+":)'
     r'|\{\s*"(?:[^\n\[]*\[[^\n]*\s*\Z|[^\n]*?": ?\[\{"|(?s:.*?)": \[\r?\n))'
 )
 

@@ -19,13 +19,13 @@ RICH_BAR = (
 )
 
 
-def write_events(path, losses):
+def write_events(path, losses, tag="train_loss"):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
         writer = RecordWriter(file)
         writer.write(Event(file_version="brain.Event:2").SerializeToString())
         for step, loss in losses.items():
-            summary = {"value": [{"tag": "train_loss", "simple_value": loss}]}
+            summary = {"value": [{"tag": tag, "simple_value": loss}]}
             writer.write(Event(step=step, summary=summary).SerializeToString())
 
 
@@ -115,3 +115,13 @@ def test_damaged_json_is_named_as_the_cause():
     found = read(text.replace('"step": 100', '"step": 1#0')).diagnosis
     assert found.verdict == "unclear"
     assert "JSON is damaged" in found.evidence
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"), [(GOOD, ("healthy", None)), (BAD, ("nan-loss", 130))]
+)
+def test_a_chart_of_training_against_validation_has_a_folder_for_each(losses, expected, tmp_path):
+    tag, overfit = "Training vs. Validation Loss", {step: step / 10 for step in STEPS}
+    for name, values in (("Training", losses), ("Validation", overfit)):
+        write_events(tmp_path / f"{tag}_{name}" / "events.out.tfevents.1", values, tag)
+    assert outcome_of(tmp_path) == expected

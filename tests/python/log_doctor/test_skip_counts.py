@@ -59,3 +59,53 @@ def test_the_rest_of_the_line_says_what_a_lasting_one_means(more, expected):
 def test_a_word_in_a_table_is_always_a_flag(flag, verdict):
     rows = (f"{n},{2 + 0.01 * (n % 3)},{flag if n > 20 else 0}\n" for n in range(1, 70))
     assert outcome("step,loss,skipped\n" + "".join(rows)) == (verdict, 21)
+
+
+@pytest.mark.parametrize("name", ["AMP scale:", "loss_scale"])
+@pytest.mark.parametrize("digits", [".0f", ".1f", ".4f", "g", "power"])
+def test_a_scale_that_halves_at_each_step_has_collapsed_however_it_is_printed(name, digits):
+    def scale(n):
+        power = min(16, 21 - n)
+        return f"2^{power}" if digits == "power" else format(2.0**power, digits)
+
+    log = "".join(f"Step {n} | Loss {1 + n % 3 / 99} | {name} {scale(n)}\n" for n in range(1, 45))
+    assert outcome(log) == ("collapse", 6)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["({:.1%} of steps skipped)", "skip_rate={:.3f}", "skipped: {:.0%}", "overflow ratio {}"],
+)
+@pytest.mark.parametrize(("share", "verdict"), [(0.59, "unclear"), (0.012, "healthy")])
+def test_a_large_share_of_skips_is_no_health(words, share, verdict):
+    log = "".join(f"Epoch {n}: loss {1 + 2 / n} {words.format(share)}\n" for n in range(1, 12))
+    assert outcome(log)[0] == verdict
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "nan_batches={count}",
+        "optimizer_step_was_skipped={flag}",
+        "Scale factor: {scale}",
+        "ls {scale}",
+    ],
+)
+def test_other_names_for_skips(words):
+    def line(n):
+        count = max(0, n - 20)
+        shown = words.format(count=count, flag=count > 0, scale=2.0 ** (16 - count))
+        return f"step {n} loss {1 + 2 / n} {shown}\n"
+
+    assert outcome("".join(map(line, range(1, 70)))) == ("collapse", 21)
+
+
+@pytest.mark.parametrize(
+    "words", ["NaN loss detected, skipping batch {}", "batch {}: loss is nan, skipping"]
+)
+def test_a_skipped_batch_may_count_under_another_name_than_the_steps(words):
+    lines = (
+        words.format(n) if n > 50 and n % 3 == 0 else f"step {n} loss {1 + 2 / n}"
+        for n in range(1, 201)
+    )
+    assert outcome("\n".join(lines)) == ("skipping", 51)

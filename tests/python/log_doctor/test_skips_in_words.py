@@ -90,7 +90,7 @@ def test_a_scale_is_followed_down_however_it_is_rounded(spelling):
     )
     diagnosis = read(log).diagnosis
     assert (diagnosis.verdict, diagnosis.first_bad_step) == ("collapse", 101)
-    assert "At least 150 steps were skipped in a row" in diagnosis.evidence
+    assert "At least 151 steps were skipped in a row" in diagnosis.evidence
 
 
 COUNTS = [

@@ -63,3 +63,71 @@ def test_losses_with_no_name(verdict):
     timed = "".join(f"{1700000000000 + 937 * n} {loss} {n}\n" for n, loss in enumerate(losses, 1))
     expected = verdict, 15 if ENDS[verdict] else None
     assert outcome(json.dumps(losses)) == outcome(timed) == expected
+
+
+def numbered(losses):
+    return enumerate(losses, 1)
+
+
+def printed_frame(losses):
+    rows = (f"{n - 1:<2}  {n:5}  {loss:10}  {0.5:8}\n" for n, loss in numbered(losses))
+    return "    epoch  train_loss  val_loss\n" + "".join(rows)
+
+
+HISTORIES = {
+    "printed list": lambda losses: f"Finished training\nTrain losses: {losses}\n",
+    "printed dict": lambda losses: str({"val_loss": [9.0] * len(losses), "loss": losses}),
+    "printed tensors": lambda losses: f"loss: [{', '.join(f'tensor({x})' for x in losses)}]",
+    "one row": lambda losses: ",".join(map(str, losses)) + "\n",
+    "transposed": lambda losses: (
+        f",{','.join(str(n) for n, _ in numbered(losses))}\nloss,{','.join(map(str, losses))}\n"
+    ),
+    "melted": lambda losses: (
+        "epoch,variable,value\n"
+        + "".join(f"{n},train_loss,{loss}\n" for n, loss in numbered(losses))
+        + "".join(f"{n},acc,{n / 20}\n" for n, _ in numbered(losses))
+    ),
+    "long JSON": lambda losses: "".join(
+        f"{json.dumps({'step': n, 'name': name, 'value': value})}\n"
+        for n, loss in numbered(losses)
+        for name, value in (("loss", loss), ("accuracy", n / 20))
+    ),
+    "pairs": lambda losses: json.dumps([*numbered(losses)]),
+    "keyed": lambda losses: json.dumps({f"epoch_{n}": {"loss": x} for n, x in numbered(losses)}),
+    "sorted keys": lambda losses: json.dumps(
+        {"loss": {str(n): loss for n, loss in numbered(losses)}}, sort_keys=True
+    ),
+    "series": lambda losses: ",0\n" + "".join(f"{n},{loss}\n" for n, loss in numbered(losses)),
+    "printed frame": printed_frame,
+    "savetxt": lambda losses: "".join(f"{n:.18e},{x:.18e},{x:.18e}\n" for n, x in numbered(losses)),
+    "sentence": lambda losses: "".join(
+        f"After {n} training step(s), loss on training batch is {x}.\n" for n, x in numbered(losses)
+    ),
+}
+
+
+@pytest.mark.parametrize("verdict", ENDS)
+@pytest.mark.parametrize("history", HISTORIES)
+def test_a_history_as_people_print_or_save_it(history, verdict):
+    log = HISTORIES[history](FALL + ENDS[verdict])
+    assert outcome(log) == (verdict, 15 if ENDS[verdict] else None)
+
+
+def test_a_row_that_ends_in_empty_cells_has_lost_its_losses():
+    assert outcome(f"loss,{','.join(map(str, FALL))},,,\n")[0] == "unclear"
+
+
+@pytest.mark.parametrize(
+    "line", ["losses: [{}, 0.1, 0.1, 0.1, 5.0, 60.0, 700.0]", "[0.1, 0.1, 0.1, 5.0, 60.0, 700.0]"]
+)
+def test_lists_between_the_steps_are_no_history(line):
+    log = "".join(f"step {n} loss {loss}\n{line.format(loss)}\n" for n, loss in numbered(FALL))
+    findings = read(log)
+    assert (findings.diagnosis.verdict, column(findings, "loss")) == ("healthy", FALL)
+
+
+@pytest.mark.parametrize("verdict", ENDS)
+def test_a_history_that_is_printed_again_as_it_grows(verdict):
+    losses = FALL + ENDS[verdict]
+    log = "".join(f"losses: {losses[:n]}\n" for n, _ in numbered(losses))
+    assert outcome(log) == (verdict, 15 if ENDS[verdict] else None)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 _MAX_LINES = 200
-_RULE = re.compile(r"-{9,}")
+_RULE = re.compile(r"-{5,}")
 _CELLS = re.compile(r"\| *([^|]*?) *\| *([^| ]*) *\|")
 _OPEN_DICT = re.compile(r"[^{]{0,200}\{'[^{}]*,")
 _DICT_ITEM = re.compile(r"'[^{}]*[,}]")

@@ -16,7 +16,7 @@ from halfstep.log_doctor.readers.names import HELD_OUT, Meaning, meaning, series
 from halfstep.log_doctor.trainers import Trainer
 
 _TENSORBOARD_EXPORT = ["wall time", "step", "value"]
-_METRIC_COLUMNS = ("tag", "metric", "key", "name")  # beside "value", in a table of one metric a row
+_METRIC_COLUMNS = ("tag", "metric", "key", "name", "variable")  # beside "value", in a long table
 _RUN_AND_METRIC = re.compile(r"(.+) - (.+)")  # as Weights & Biases exports them
 _LATER_OPTIMIZER = re.compile(r"halfstep/[1-9]\d*(?=/)")  # the first goes with the loss
 _MAX_LOSSES = 4  # columns that are each judged as a run's whole loss
@@ -195,6 +195,11 @@ class Objects:
 
     def read(self, line: int, row: Mapping[str, object], text: str | None = None) -> list[Entry]:
         columns, cells = self._columns(tuple(row)), list(row.values())
-        values = {index: _as_number(cells[index]) for index in columns.indices}
         text = text or json.dumps(row, ensure_ascii=False, default=str)
+        if columns.is_long:
+            wide = dict(row)
+            metric = str(wide.pop(columns.names[columns.metric_column or 0]))
+            wide[metric] = wide.pop(columns.names[columns.value_column or 0])
+            columns, cells = self._columns(tuple(wide)), list(wide.values())
+        values = {index: _as_number(cells[index]) for index in columns.indices}
         return columns.entries(line, text, cells, values, self._notes)

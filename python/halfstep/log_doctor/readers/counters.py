@@ -27,6 +27,7 @@ _COUNTED_SKIPS = re.compile(
     rf"(?i)#(?:{_OF}{_STEPS}?|{_STEPS})(?: were)? skipped(?: so far)?(?!\W{{1,2}}#)"
     rf"|\bskip(?:ped|s){_STEPS}?(?: so far\W{{1,2}}#|\W{{1,2}}#{_OF}(?:{_STEPS}|(?! [a-z]+s\b)))"
 )
+_SAVED = re.compile(r"\d\.\d{18}e\+0\d")
 _DATE_MARK = re.compile(r"[-:/,.]")
 _NO_STEP = re.compile(r"time|sec|elapsed|eta|mem|rank|gpu|worker|device|layer|size|len")
 _MAX_COUNT = 10**9  # beyond it, a number that grows is a clock
@@ -72,10 +73,15 @@ def with_counted_skips(fields: list[Field], numbers: Sequence[str], shape: str) 
     return [*fields, Field(first, "skipped", Meaning(role, 0))]
 
 
+def is_whole(number: str) -> bool:
+    """numpy.savetxt gives a count 18 decimals too."""
+    return number.isdigit() or (bool(_SAVED.fullmatch(number)) and not float(number) % 1)
+
+
 def could_count(gaps: list[str], numbers: Sequence[str], index: int) -> bool:
     """Whether it is a whole number that is no part of a date, a time or an amount."""
     follows_digits = index > 0 and _DATE_MARK.fullmatch(gaps[index])
-    is_count = numbers[index].isdigit() and float(numbers[index]) < _MAX_COUNT
+    is_count = is_whole(numbers[index]) and float(numbers[index]) < _MAX_COUNT
     return is_count and not follows_digits and not UNIT.match(gaps[index + 1])
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from halfstep.log_doctor.readers import names
-from halfstep.log_doctor.readers.counters import UNIT, could_count
+from halfstep.log_doctor.readers.counters import UNIT, could_count, is_whole
 from halfstep.log_doctor.readers.layout import Field, Layout
 from halfstep.log_doctor.trainers import ANY
 
@@ -32,7 +32,7 @@ def guess(known: Layout, gaps: list[str], numbers: list[str], labels: list[str])
     values = [
         index
         for index, (text, label) in enumerate(zip(numbers, labels, strict=True))
-        if not text.replace(",", "").lstrip("+-").isdigit()
+        if not is_whole(text.replace(",", "").lstrip("+-"))
         and (names.meaning(label) or _UNKNOWN).role == _UNKNOWN.role
         and not UNIT.match(gaps[index + 1])
         and not (index and gaps[index] in ("-", "/", "."))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
@@ -11,7 +12,8 @@ from halfstep.log_doctor.problems import MAX_JSON_DEPTH, LogError, Notes
 
 Row = dict[str, object]
 TOO_DEEP = f"JSON is nested beyond the limit of {MAX_JSON_DEPTH} levels"
-_TENSORBOARD_EXPORT = ("Wall time", "Step", "Value")
+_NUMBERED = re.compile(r"(?i)(?:(epoch|step|iter)[_ ]?)?(\d{1,15})")
+_EXPORT = ("Wall time", "Step", "Value")
 _PRINTED = {"text", "data"}  # the keys of output in a notebook, and in Kaggle's log
 _MAX_ROW = 10_000  # values
 
@@ -33,6 +35,16 @@ def row_of(text: str) -> Row | None:
     except ValueError:
         return None
     return dict(_flat(value, "", 1)) if isinstance(value, dict) else None
+
+
+def _is_place(key: str | int) -> bool:
+    """In an array, or in an object whose keys number its rows, as pandas' do."""
+    return isinstance(key, int) or bool(_NUMBERED.fullmatch(key))
+
+
+def _counter_of(key: str | int) -> Row:
+    match = _NUMBERED.fullmatch(key) if isinstance(key, str) else None
+    return {match[1] or "steps": int(match[2])} if match else {}
 
 
 class _ByLine(io.TextIOBase):
@@ -70,8 +82,7 @@ def read_document(
         nonlocal row, item, start
         if len(path) > MAX_JSON_DEPTH:
             raise RecursionError
-        # pandas numbers its rows with the keys of an object.
-        depth = next((n for n, key in enumerate(path, 1) if str(key).isdigit()), None)
+        depth = next((n for n, key in enumerate(path, 1) if _is_place(key)), None)
         if depth is None:
             return
         if isinstance(value, str) and " " in value and _PRINTED.intersection(path[-2:]):
@@ -81,13 +92,17 @@ def read_document(
         if path[:depth] != item:
             if row:
                 take(start, row)
-            row, item, start = {}, path[:depth], lines.line
+            item, start = path[:depth], lines.line
+            row = _counter_of(path[depth - 1])
         keys = path[depth:] or path[: depth - 1]  # or else the array is one metric's
         if not keys:
             keys = ("loss",)
             notes.add("The array does not name its values, so they were taken for the loss.")
         if len(path) == 2 and keys[0] in (0, 1, 2):
-            keys = (_TENSORBOARD_EXPORT[int(keys[0])],)
+            # A pair is a step and a value. TensorBoard's export puts the time before them.
+            cells = [*row.values(), value]
+            row = dict(zip(("step", "loss") if keys[0] == 1 else _EXPORT, cells, strict=False))
+            return
         if len(row) < _MAX_ROW:
             row["/".join(map(str, keys))] = value
 

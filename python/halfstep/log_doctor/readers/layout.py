@@ -87,7 +87,7 @@ class Layout:
         if (scale := entry.loss_scale) is not None:
             is_scale = scale > 0 or self.trainer.rounds_scale
             if not is_scale or (self.weak_scale and not _is_power_of_two(scale)):
-                entry.loss_scale, entry.shows_zero_scale = None, scale == 0 and not self.weak_scale
+                entry.loss_scale, entry.odd_scale = None, scale
         if entry.epoch is not None and not 0 <= entry.epoch <= _MAX_STEP:
             entry.epoch = None
         return entry

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from halfstep.log_doctor import remarks, trainers
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import Notes
-from halfstep.log_doctor.readers import json_rows, messages
+from halfstep.log_doctor.readers import json_rows, lists, messages
 from halfstep.log_doctor.readers.blocks import Blocks
 from halfstep.log_doctor.readers.columns import Objects, note_names
 from halfstep.log_doctor.readers.joined import records_in
@@ -38,6 +38,7 @@ _MANTISSA = re.compile(r"(?<![\w.])\d(?:\.\d*)?(?:[eE][-+]?0?)?$")
 _SKIP_HINT = re.compile("skip|overflow")
 _HELD_OUT_HEADING = re.compile(rf"(?i)(?:{'|'.join(HELD_OUT)})(?: [a-z]+)?:")
 _NAME = re.compile(r"[A-Za-z][\w/.-]*\w")
+_LIST = re.compile(rf",(?: ?[-+\w.()]{{1,50}},){{{lists.FEWEST - 2}}}")
 _ROUNDED = re.compile(r"0\.00+")
 _Known = tuple[Shape, bool]  # and whether its words could announce a skip or a stop
 _MAX_SHAPES = 4096
@@ -61,6 +62,7 @@ class Lines:
         self._shapes: dict[tuple[str, ...], _Known] = {}
         self._messages = messages.Messages(notes)
         self._objects = Objects(notes, given, trainers.JSON_LINES)
+        self._lists = Objects(notes, given, trainers.ANY)
         self._nearby = Nearby(take)
         self._has_loss = False
         self._last_record = self._lead = ""
@@ -122,7 +124,7 @@ class Lines:
         if entries is None and self._tables:
             entries = self._read_row(line, text, cut_off)
         if entries is None:
-            entries = self._read_text(line, text)
+            entries = [] if self._read_lists(line, text) else self._read_text(line, text)
         for entry in entries:
             entry.rank, entry.cut_off = rank, cut_off
             entry.text = quote if rank else entry.text
@@ -168,6 +170,25 @@ class Lines:
                 self._tables = [table] if entries else self._tables
                 return entries
         return None
+
+    def _read_lists(self, line: int, text: str) -> bool:
+        """Lists on many lines of one shape are the terms of each step, and no history."""
+        if not _LIST.search(text, 0, _MAX_ANALYSED):
+            return False
+        if not (line == 1 or self._given or _HEADER_HINT.search(text.lower())):
+            return False
+        gaps, numbers = _split(text)
+        if tuple(gaps) in self._shapes:
+            return False
+        if [*map(len, self._upcoming.rows_like(gaps[:-1], numbers))].count(len(numbers)) > 1:
+            return False
+        found = False
+        for row in lists.rows_of_lists(text, line == 1):
+            if entries := self._lists.read(line, row):
+                self._nearby.pass_on(entries)
+                found = True
+        self._has_loss |= found
+        return found
 
     def _learn(self, whole: str, gaps: list[str], numbers: list[str]) -> _Known:
         text, guessing = whole[:_MAX_ANALYSED], not self._has_loss
@@ -225,7 +246,7 @@ class Lines:
             guessed = shape.guess.entry(line, text, values)
             guessed.label, guessed.is_guess = shape.guess.names["loss"], True
             self._take([guessed])
-        if shape.speaks_of_skips and not is_record and messages.speaks_of_skips(text):
+        if shape.speaks_of_skips and messages.speaks_of_skips(text, is_record):
             self._notes.unread_skips += 1
             self._notes.add(f"Line {line} may tell of skips: {text.strip()[:120]}", "skips")
         if is_record:

@@ -44,6 +44,11 @@ _PLAIN_SKIP = re.compile(
     rf"|\b{_STEP}(?: \d+:?)?(?: was)? skipped[.!\"]? *$|(?-i:\bSKIP(?:PED)?\]? *$)"
 )
 _ANY_SKIPS = re.compile(r"overflow|skip.*(?:scal|grad)|(?:scal|grad).*skip")
+_TENTH_OR_MORE = r"(?<![\d.])\d\d+(?:\.\d+)?%"
+_LARGE_SHARE = re.compile(
+    rf"(?:skip|overflow)[a-z]*[ _]?(?:rate|ratio|frac\w*)\W{{1,4}}(?:0\.[1-9]|1\.0)\d*(?![\d%e])"
+    rf"|(?:skip|overflow)\w*\W{{1,4}}{_TENTH_OR_MORE}|{_TENTH_OR_MORE}[ a-z]{{1,20}}skipped"
+)
 _NO_SKIPS = re.compile(r"(?<![\w.])(?:0|no|none|not|nothing|false)(?![\w.])|accumul")
 _FLAG = re.compile(r"(?i)([\w/]+)['\"]? ?[=:] ?(true|false)\b")
 _NEW_SCALE = re.compile(
@@ -79,9 +84,11 @@ def is_source_code(text: str) -> bool:
     return bool(_SOURCE_CODE.match(text))
 
 
-def speaks_of_skips(text: str) -> bool:
+def speaks_of_skips(text: str, is_record: bool) -> bool:
     """Whether a line that was read as no skip may yet tell of some. A count of 0 tells of none."""
     words = text[:1000].lower()
+    if is_record:
+        return bool(_LARGE_SHARE.search(words))
     return bool(_ANY_SKIPS.search(words)) and not (_NO_SKIPS.search(words) or is_source_code(text))
 
 
@@ -144,7 +151,8 @@ class Messages:
             return False
         entry.skipped = 1
         self._has_apex_skip |= entry.trainer.name == "apex"
-        if entry.step is None:  # "the loss is nan, skipping" belongs to no series
+        # "The loss is nan, skipping" belongs to no series.
+        if entry.step is None or not math.isfinite(entry.loss or 0):
             entry.series, entry.loss, entry.grad_norm = "", None, None
         if match := _NEW_SCALE.search(text):
             scale = number(match[1] or match[2])

@@ -34,6 +34,7 @@ SETTINGS |= {"save", "static", "dynamic", "clip", "start", "accumulation", "fina
 DATE_WORDS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun"
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_VERSUS = re.compile(r"(?i) vs\.? val[a-z]*")  # a chart of both, whose folders tell them apart
 _GAN_TERM = re.compile(r"(?:err)?[DG](?:_[A-Za-z]\w*)?")
 # As in "losses/total_loss", "TrainLossPerSample" and "Loss/loss/mean".
 _WHOLE_LOSS = re.compile(
@@ -71,8 +72,9 @@ _USUAL = {
     "log2_scale": "lglossscale",
     "sample_size": "samplesize",
     "lr": "lr learningrate",
-    "skipped": "skipped skip overflow foundinf isskipped stepskipped skippediterations",
-    "skipped_so_far": "skippedsteps numskipped totalskipped",
+    "skipped": "skipped skip overflow foundinf isskipped stepskipped skippediterations "
+    "stepwasskipped optimizerstepwasskipped",
+    "skipped_so_far": "skippedsteps numskipped totalskipped nanbatches nansteps",
     "run": "run runname runid experiment trial",
 }
 _EXACT = {
@@ -90,7 +92,7 @@ def words_of(name: str) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def meaning(name: str) -> Meaning | None:
     """A "loss" is the whole of it, and a "loss part" is one term, such as `box_loss`."""
-    words = [word for word in words_of(name) if word not in _FILLER]
+    words = [word for word in words_of(_VERSUS.sub("", name)) if word not in _FILLER]
     joined = (
         "step" if name == "#" or name.endswith(".step") else "".join(words).removeprefix("train")
     )

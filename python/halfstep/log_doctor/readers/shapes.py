@@ -54,6 +54,9 @@ _OR_HELD_OUT = re.compile(r"(?i)(?<=train)/(?:test|val[a-z]*|dev)")
 _AT_ONE = re.compile(r"(?i)(?<![\w/])(?:(?:prec|acc)@|top-)$")
 _BECAME = re.compile(r" ?(?:-+>|to )")  # after a former value, as in "improved from inf to 2.3"
 _REMARK = re.compile(r" ?\(([A-Za-z]+)\)")
+_OF_BATCH = re.compile(r"(?i)(?<=loss) (?:on|of|for) (?:the )?(?:train\w*|this|current) [a-z]+")
+_MAY_BE_SCALE = re.compile(r"(?i)scal|\bls$")
+_FIRST_SCALES = {str(2**power) for power in range(10, 33)}  # which vouch for such a name
 _PAIR = re.compile(r"(?<!#/)#(?= ?/ *#(?!/#))")
 _DATE = re.compile(r"#/#[ ,]+#:#")
 _YOLO_ROW = re.compile(r"#/# +#G +# +# +#")
@@ -103,7 +106,7 @@ def number(text: str) -> float:
 
 def _named(gap: str, follows_number: bool, alone: bool) -> tuple[str, Meaning | None]:
     """The name at the end of the text before a number."""
-    text = _REMARK.sub(r"_\1", gap[-_MAX_GAP:])
+    text = _OF_BATCH.sub("", _REMARK.sub(r"_\1", gap[-_MAX_GAP:]))
     match = _NAME_BEFORE.search(text.replace("|", " ") if alone else text)
     if not match:
         return "", None
@@ -129,6 +132,10 @@ def _named(gap: str, follows_number: bool, alone: bool) -> tuple[str, Meaning | 
     if is_count or is_setting or (whole and whole.role.startswith("skip")):
         return name, whole
     return words[-1], last
+
+
+def name_before(gap: str) -> str:
+    return _named(gap, False, False)[0]
 
 
 def _named_otherwise(gaps: list[str], index: int, is_count: bool) -> str:
@@ -188,6 +195,8 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
         may_be_other = not found and index - 1 not in pairs
         if may_be_other and (other := _named_otherwise(gaps, index, is_count)):
             name, found = other, names.meaning(other)
+        if not found and _MAY_BE_SCALE.search(name) and text.removesuffix(".0") in _FIRST_SCALES:
+            found = Meaning("loss_scale", names.WEAK)
         if name.lower() in ("total", "tot") and not is_count and not UNIT.match(after):
             sums_losses = "loss" in "".join(gaps[:index]).lower()
             found = Meaning("loss", 99) if sums_losses else None
@@ -206,6 +215,9 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
             continue
         # A percentage and a time of day are never a step.
         if not found or after.startswith("%") or (is_time and found.role != "epoch"):
+            continue
+        if found.role == "loss_scale" and text == "2" and after in ("^", "**"):
+            yield Field(index + 1, name, Meaning("log2_scale", 0))
             continue
         things = _THINGS.match(after) if found.role == "skipped" else None
         if things and not names.meaning(things[1]):
@@ -263,7 +275,7 @@ def _labels(gaps: list[str]) -> list[str]:
 
 
 def _describe_step(found: Shape, step: int, gaps: list[str], shape: str) -> None:
-    if re.fullmatch(r" ?/ *| of ", gaps[step + 1]) and step + 2 < len(gaps):
+    if re.fullmatch(r" ?/ *| +of +", gaps[step + 1]) and step + 2 < len(gaps):
         found.layout.places["total"] = step + 1
     if unit := _MULTIPLIER.match(gaps[step + 1]):
         found.step_unit = 1e6 if unit[1] == "M" else 1e3

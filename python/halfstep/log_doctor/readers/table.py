@@ -54,6 +54,7 @@ def _is_text(cells: list[str]) -> bool:
 
 def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
     """The tables with a measure in them that the line could be the header of, widest last."""
+    indent = len(line) - len(line.lstrip())
     is_comment, line = line.startswith("#"), line.lstrip("# ")
     dialect = None
     with contextlib.suppress(csv.Error):
@@ -78,13 +79,15 @@ def find_header(line: str, given: Given, notes: Notes) -> "list[Table]":
         if (columns.measures or columns.is_long) and not may_be_prose:
             if dialect and is_comment:  # numpy.savetxt puts spaces under any header
                 tables.append(Table(columns, "", given, notes))
-            tables.append(Table(columns, dialect.delimiter if dialect else "", given, notes))
+            tables.append(
+                Table(columns, dialect.delimiter if dialect else "", given, notes, indent)
+            )
     return tables
 
 
 def assume_header(row: str, notes: Notes) -> "list[Table]":
     """A table, if the row is a count or two and one value, as in a loss file with no header."""
-    match = _BARE_ROW.fullmatch(row)
+    match = _BARE_ROW.fullmatch("0,0.0" if row == ",0" else row)  # pandas' head of a bare series
     if not match:
         return []
     names = ["epoch", "step", "loss"] if match[2] else ["step", "loss"]
@@ -95,7 +98,10 @@ def assume_header(row: str, notes: Notes) -> "list[Table]":
 class Table:
     """One that is printed, with spaces between its cells, has no delimiter."""
 
-    def __init__(self, columns: Columns, delimiter: str, given: Given, notes: Notes) -> None:
+    def __init__(
+        self, columns: Columns, delimiter: str, given: Given, notes: Notes, indent: int = 0
+    ) -> None:
+        self._indent = indent  # of the header
         self._columns, self._delimiter, self._given, self._notes = columns, delimiter, given, notes
         self._objects = Objects(notes, given, trainers.CSV)
         self._counters = {
@@ -114,7 +120,10 @@ class Table:
 
     def _cells(self, text: str) -> list[str]:
         if not self._delimiter:
-            return text.replace("No log", "-").split()
+            cells = text.replace("No log", "-").split()
+            # pandas prints an index to the left of the header.
+            has_index = len(cells) == len(self._columns.names) + 1 and cells[0].isdigit()
+            return cells[1:] if has_index and text[: self._indent].strip() == cells[0] else cells
         self._next.append(text)
         try:
             return next(self._reader)
@@ -190,8 +199,6 @@ class Table:
         if len(cells) != len(columns.names):
             return None
         row = dict(zip(columns.names, map(str.strip, cells), strict=True))
-        metric = row.pop(columns.names[columns.metric_column or 0])
-        row[metric] = row.pop(columns.names[columns.value_column or 0])
         return self._objects.read(line, row, text)
 
     def _number(self, cells: list[str], index: int, line: int) -> float | None:
