@@ -198,8 +198,10 @@ static bool add_unknown(run *state, const halfstep_record *record, double advanc
         inferred = fmax(0.0, fmin(halvings, advance));
         count_skips(state, inferred, first_bad_step(state, advance), record->tag);
     }
-    /* A scale that is printed as 0 hides its halvings. */
-    bool is_hidden = state->scale == 0.0 && !norm_is_finite(record);
+    /* A scale cannot show more skips once it is printed as 0, or has fallen to its floor of 1. */
+    bool at_floor =
+        state->scale == 1.0 && state->calibrated && has(record, HALFSTEP_HAS_LOSS_SCALE);
+    bool is_hidden = (state->scale == 0.0 || at_floor) && !norm_is_finite(record);
     bool still_falling = (known + inferred >= 3.0 || is_hidden) && run_hit_bottom(state);
     bool applied = advance > known + inferred && !still_falling && !loss_is_nan(record) &&
                    !norm_is_nonfinite(record);

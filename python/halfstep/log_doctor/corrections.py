@@ -93,7 +93,12 @@ class Corrections:
             has_gradients = norm and norm != self._norm and round(norm * norm, 3) not in (1, 2, 3)
             entry.loss = entry.loss if has_gradients and math.isfinite(norm or 0) else math.nan
         self._had_scale |= entry.loss_scale not in (None, 1)
+        before = self._scale
         self._unround_scale(entry)
+        # A flag tells of its own step, and the scale of all those since the last line.
+        is_flag = entry.series and not trainer.name and entry.skipped in (0, 1)
+        if is_flag and 0 < self._scale < 0.7 * before / (2 if entry.skipped else 1):
+            entry.skipped = None
         # Megatron-LM prints the scale after the loss, so a line that shows it is not cut too soon.
         is_applied = entry.skipped == 0 or (entry.skipped is None and entry.loss_scale == 1)
         if not self._had_scale and (trainer.omits_nan_loss or entry.skipped_so_far is not None):

@@ -18,6 +18,8 @@ _ALARM = re.compile(
 )
 _MAX_KINDS = 1000
 WORDS = "words"  # the kind of all messages, which a later loss answers
+MANY_SKIPS = "that a tenth of the steps or more are skipped"
+VANISHED_SCALE = "a value that has halved to 1 or less, as a loss scale does (see --loss-scale)"
 _WON, _VANISHED = "a discriminator's loss of 0", "a loss most of whose parts are 0"
 
 
@@ -40,13 +42,14 @@ class Alarms:
         self.streaks: dict[Hashable, _Streak] = {}
         self._lowest: dict[Hashable, float] = {}
 
-    def see(self, kind: Hashable, entry: Entry, is_minor: bool = False) -> None:
+    def see(
+        self, kind: Hashable, entry: Entry, is_minor: bool = False, what: str = "a NaN or a blow-up"
+    ) -> None:
         """A minor metric may flicker, so it is taken to have recovered once before."""
         if len(self.streaks) >= _MAX_KINDS:
             self.streaks.clear()
         streak = self.streaks.setdefault(kind, _Streak(longest=is_minor))
         if not streak.length:
-            what = kind if kind in (_WON, _VANISHED) else "a NaN or a blow-up"
             shown = entry.text.strip()[:120]
             streak.quote = f"Line {entry.line} reports {what}, and no recovery follows: {shown}"
         streak.length += 1
@@ -61,15 +64,16 @@ class Alarms:
     def see_terms(self, entry: Entry) -> None:
         """A term at 0 gives no gradient, and the sum of the terms hides it."""
         if entry.discriminator_loss is not None:
-            self._see_term(_WON, entry, 0 <= entry.discriminator_loss < 1e-3)
+            self.see_if(_WON, entry, 0 <= entry.discriminator_loss < 1e-3)
         if entry.zero_parts is not None:
-            self._see_term(_VANISHED, entry, entry.zero_parts > 0.5)
+            self.see_if(_VANISHED, entry, entry.zero_parts > 0.5)
 
-    def _see_term(self, kind: str, entry: Entry, is_zero: bool) -> None:
-        if is_zero:
-            self.see(kind, entry, is_minor=True)
+    def see_if(self, what: str, entry: Entry, holds: bool, kind: str = "") -> None:
+        """Of a state that counts once it has held for three lines of a kind in a row."""
+        if holds:
+            self.see((what, kind), entry, is_minor=True, what=what)
         else:
-            self.streaks.pop(kind, None)
+            self.streaks.pop((what, kind), None)
 
     def answer(self, kind: Hashable) -> None:
         if streak := self.streaks.get(kind):

@@ -89,6 +89,11 @@ def _no_updates(records: Sequence[Record]) -> str | None:
     for name, words in (("lr", "learning rate"), ("grad_norm", "gradient norm")):
         if all(getattr(each, name) == 0 and name in each.exact_zeros for each in end.records):
             return f"The {words} is 0 in the last {len(end.records)} records."
+    # DeepSpeed goes on showing a norm while it skips. A clipped norm repeats too, but is round.
+    norms = end.shown("grad_norm")
+    is_stale = len(norms) >= 2 * _FEWEST and len({*norms}) == 1
+    if is_stale and abs(norms[0] - round(norms[0], 2)) > 1e-4:
+        return f"The gradient norm has not changed in {len(norms)} records, as if all were skipped."
     return None
 
 

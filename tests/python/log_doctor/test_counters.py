@@ -150,3 +150,11 @@ def test_a_count_of_validation_steps_does_not_make_the_loss_a_validation_loss():
 def test_a_nan_on_a_line_with_no_step_is_dated_by_the_line_before():
     log = "".join(f"step {10 * n} loss {1 + 1 / n}\n" for n in range(1, 11))
     assert outcome(log + "UserWarning: the loss is NaN\n") == ("nan-loss", 100)
+
+
+def test_the_milliseconds_of_a_time_do_not_change_how_a_line_is_read():
+    log = "".join(
+        f"2023-12-03 10:{n:02}:{10 * (n % 6):02},124 TRAIN Batch 3/{100 * n} loss {80 - n}.5\n"
+        for n in range(1, 15)
+    )
+    assert column(read(log), "step") == list(range(100, 1500, 100))

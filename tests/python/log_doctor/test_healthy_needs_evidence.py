@@ -383,3 +383,14 @@ def test_a_doubtful_rise_is_told_with_the_warning_that_follows_it():
     diagnosis = read(log + "Warning: NaN found in the input\n").diagnosis
     assert (diagnosis.verdict, diagnosis.first_bad_step) == ("unclear", 10)
     assert "NaN found in the input" in diagnosis.evidence
+
+
+@pytest.mark.parametrize("end", ["No NaN loss so far.\n", "Should I worry about NaN loss?\n"])
+def test_a_denial_or_a_question_reports_no_nan(end):
+    assert outcome(steps([2.3, 2.2, 2.1]) + end) == ("healthy", None)
+
+
+@pytest.mark.parametrize(("norm", "verdict"), [(2**0.5, "unclear"), (0.99999994, "healthy")])
+def test_a_norm_that_never_changes_is_stale_unless_it_was_clipped(norm, verdict):
+    log = "".join(f"step {n} loss {1.9 + n % 3 / 50} grad_norm {norm}\n" for n in range(1, 30))
+    assert outcome(log)[0] == verdict

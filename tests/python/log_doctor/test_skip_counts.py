@@ -89,6 +89,9 @@ def test_a_large_share_of_skips_is_no_health(words, share, verdict):
         "optimizer_step_was_skipped={flag}",
         "Scale factor: {scale}",
         "ls {scale}",
+        "scaler.get_scale()={scale}",
+        "overflow is {flag}",
+        "found_inf={flag:d}",
     ],
 )
 def test_other_names_for_skips(words):
@@ -109,3 +112,41 @@ def test_a_skipped_batch_may_count_under_another_name_than_the_steps(words):
         for n in range(1, 201)
     )
     assert outcome("\n".join(lines)) == ("skipping", 51)
+
+
+def halving_log(words, floor=0.0, every=1):
+    def line(n):
+        scale = max(2.0 ** (16 - max(0, n - 20)), floor)
+        return f"step {n} loss {1 + n % 7 / 99} " + words.format(scale=scale, flag=n > 20) + "\n"
+
+    return "".join(map(line, range(every, 70, every)))
+
+
+def test_a_flag_on_every_fourth_step_does_not_hide_the_skips_between():
+    assert outcome(halving_log("overflow={flag} loss_scale={scale}", every=4)) == ("collapse", 21)
+
+
+def test_a_scale_that_falls_to_its_floor_and_stays_has_collapsed_unless_a_norm_shows_updates():
+    assert outcome(halving_log("loss_scale={scale}", floor=1.0)) == ("collapse", 21)
+    later = "".join(f"step {n} loss {60 / n} loss_scale=1 grad_norm=0.{n}\n" for n in range(70, 99))
+    assert outcome(halving_log("loss_scale={scale}", floor=1.0) + later) == ("healthy", None)
+
+
+@pytest.mark.parametrize(
+    "words", ["gs={scale}", "\nscale changed to {scale}", "\n{{'scale': {scale}}}"]
+)
+@pytest.mark.parametrize("floor", [0.0, 1.0])
+def test_a_value_that_halves_to_the_bottom_is_no_health_by_any_name(words, floor):
+    assert outcome(halving_log(words, floor))[0] != "healthy"
+    assert outcome(halving_log(words, floor=4096.0)) == ("healthy", None)
+
+
+def test_a_size_may_be_a_power_of_two_and_end_at_one():
+    sizes = [1024] * 30 + [1] * 5
+    log = "".join(f"step {n} loss {1 + 2 / n} bsz {size}\n" for n, size in enumerate(sizes, 1))
+    assert outcome(log) == ("healthy", None)
+
+
+def test_a_loss_scale_is_lowered_only_for_a_skip():
+    lines = "".join(f"Reducing loss scale to {2.0**power}\n" for power in range(14, -9, -1))
+    assert outcome(halving_log("") + lines)[0] == "collapse"

@@ -130,7 +130,7 @@ class Columns:
             entry = layout.entry(line, text, values)
             fullest = entry if not fullest or entry.loss is not None else fullest
             entry.in_table, entry.run = True, entry.run or run
-            if entry.skipped:
+            if entry.skipped and entry.skipped_is_number:
                 entry.skipped_is_number = not str(cells[layout.places["skipped"]]).strip().isalpha()
             if layout.run:  # a row of many runs is too wide to quote
                 entry.text = f"{layout.run}: step {entry.step}, loss {entry.loss}"

@@ -56,6 +56,10 @@ class Layout:
     def measures(self) -> bool:
         return bool(self.losses or self.places.keys() & {*MEASURES, "skipped", "skipped_so_far"})
 
+    @functools.cached_property
+    def _may_count_skips(self) -> bool:
+        return not {"found", "is", "was"}.intersection(words_of(self.names.get("skipped", "")))
+
     def entry(self, line: int, text: str, values: Values) -> Entry:
         entry = Entry(line, text, self.trainer, self.run, self.engine, self.series)
         entry.counter, entry.is_summary = self.counter, self.has_validation
@@ -78,7 +82,7 @@ class Layout:
                 setattr(entry, role, value)
             elif 0 <= value <= _MAX_STEP and not value % 1:
                 setattr(entry, role, int(value))
-        entry.skipped_is_number = entry.skipped is not None
+        entry.skipped_is_number = entry.skipped is not None and self._may_count_skips
         if self.shows_perplexity and entry.cross_entropy is not None:
             entry.cross_entropy = math.log(max(entry.cross_entropy, 1.0))
         if entry.accuracy is not None and not 0 <= entry.accuracy <= 100:
@@ -86,7 +90,7 @@ class Layout:
         # A "scale" that is no power of two is something else, and one of 0 means "dynamic".
         if (scale := entry.loss_scale) is not None:
             is_scale = scale > 0 or self.trainer.rounds_scale
-            if not is_scale or (self.weak_scale and not _is_power_of_two(scale)):
+            if not is_scale or (self.weak_scale and not is_power_of_two(scale)):
                 entry.loss_scale, entry.odd_scale = None, scale
         if entry.epoch is not None and not 0 <= entry.epoch <= _MAX_STEP:
             entry.epoch = None
@@ -105,7 +109,7 @@ def from_log2(power: float) -> float:
     return math.pow(2, min(max(power, -1000.0), 1000.0))
 
 
-def _is_power_of_two(scale: float) -> bool:
+def is_power_of_two(scale: float) -> bool:
     """One with many digits is often printed with fewer."""
     power = math.log2(scale)
     return math.isfinite(power) and abs(power - round(power)) <= (0.007 if abs(power) > 8.5 else 0)

@@ -10,6 +10,7 @@ from halfstep.log_doctor.problems import Notes
 from halfstep.log_doctor.readers import json_rows, lists, messages
 from halfstep.log_doctor.readers.blocks import Blocks
 from halfstep.log_doctor.readers.columns import Objects, note_names
+from halfstep.log_doctor.readers.halvings import Halvings
 from halfstep.log_doctor.readers.joined import records_in
 from halfstep.log_doctor.readers.layout import Given
 from halfstep.log_doctor.readers.names import HELD_OUT
@@ -35,12 +36,13 @@ _HINT = re.compile(
 )
 _VALUE = re.compile(r"[.nN]")  # in a number that is no count
 _MANTISSA = re.compile(r"(?<![\w.])\d(?:\.\d*)?(?:[eE][-+]?0?)?$")
-_SKIP_HINT = re.compile("skip|overflow")
+_SKIP_HINT = re.compile("skip|overflow|(?:inf|nan|finite) grad|溢出")
 _HELD_OUT_HEADING = re.compile(rf"(?i)(?:{'|'.join(HELD_OUT)})(?: [a-z]+)?:")
 _NAME = re.compile(r"[A-Za-z][\w/.-]*\w")
 _LIST = re.compile(rf",(?: ?[-+\w.()]{{1,50}},){{{lists.FEWEST - 2}}}")
 _ROUNDED = re.compile(r"0\.00+")
-_Known = tuple[Shape, bool]  # and whether its words could announce a skip or a stop
+# With whether its words could announce a skip or a stop, and the watch on its other numbers.
+_Known = tuple[Shape, bool, Halvings]
 _MAX_SHAPES = 4096
 _MAX_ANALYSED = 10_000  # characters of a line of text
 
@@ -147,7 +149,7 @@ class Lines:
         if rest.lstrip().startswith(("{", "[rank", "[default")):
             return True
         gaps, numbers = _split(rest)
-        shape, may_be_message = self._shapes.get(tuple(gaps)) or self._learn(rest, gaps, numbers)
+        shape, may_be_message, _ = self._shapes.get(tuple(gaps)) or self._learn(rest, gaps, numbers)
         layout = shape.layout
         if may_be_message or layout.trainer.name or "step" in layout.places:
             return True
@@ -202,7 +204,8 @@ class Lines:
         # A trainer that is known may tell one skip in three lines, of which two seem unread.
         is_known = shape.is_dump or shape.layout.trainer.name
         shape.speaks_of_skips = not is_known and bool(_SKIP_HINT.search(text.lower()))
-        known = shape, not shape.is_dump and messages.could_announce(text)
+        may_be_message = not shape.is_dump and messages.could_announce(text)
+        known = shape, may_be_message, Halvings(numbers, shape.indices)
         shows_values = shape.layout.losses or shape.is_validation or shape.is_dump
         may_be_header = not shows_values and (self._given or _HEADER_HINT.search(text.lower()))
         if may_be_header and (tables := find_header(whole, self._given, self._notes)):
@@ -223,7 +226,7 @@ class Lines:
         shows_values = not self._has_loss and _VALUE.search(" ".join(numbers))
         if not (known or self._given or shows_values or _HINT.search(text.lower())):
             return []
-        shape, may_be_message = known or self._learn(whole, gaps, numbers)
+        shape, may_be_message, halvings = known or self._learn(whole, gaps, numbers)
         values = {index: number(numbers[index]) for index in shape.indices}
         if shape.step_unit != 1:
             step = shape.layout.places["step"]
@@ -234,6 +237,10 @@ class Lines:
             entry.exact_zeros = _exact_zeros(entry, shape, numbers)
         if may_be_message and self._messages.read(entry):
             return [entry]
+        if halvings:
+            self._notes.alarms.see_if(
+                remarks.VANISHED_SCALE, entry, halvings.has_hit_bottom(numbers), shape.words
+            )
         is_record = shape.layout.measures and _counts(entry, self._has_loss)
         is_held_out = line == self._held_out_line and self._has_loss and _is_lone_loss(entry)
         is_record &= not is_held_out
@@ -246,7 +253,9 @@ class Lines:
             guessed = shape.guess.entry(line, text, values)
             guessed.label, guessed.is_guess = shape.guess.names["loss"], True
             self._take([guessed])
-        if shape.speaks_of_skips and messages.speaks_of_skips(text, is_record):
+        if shape.speaks_of_skips and is_record:
+            self._notes.alarms.see_if(remarks.MANY_SKIPS, entry, messages.shows_many_skips(text))
+        elif shape.speaks_of_skips and messages.speaks_of_skips(text):
             self._notes.unread_skips += 1
             self._notes.add(f"Line {line} may tell of skips: {text.strip()[:120]}", "skips")
         if is_record:

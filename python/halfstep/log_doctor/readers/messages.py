@@ -12,7 +12,7 @@ from halfstep.log_doctor.trainers import DEEPSPEED_FUSED
 
 HINT = (
     r"skip|overflow|scal[ei]|collapsed|error|exception|updat|detected|stopping|abort|exiting"
-    r"|terminating|diverged|found.?inf"
+    r"|terminating|diverged|found.?inf|inf grad|溢出"
 )
 
 _VALUE = r"(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)(?!\.?\d|[\d.eE+-]*[^\s!-~])"
@@ -42,15 +42,18 @@ _STEP = r"(?:optimi[sz]er )?(?:step|update)\b"
 _PLAIN_SKIP = re.compile(
     rf"(?i){_VERB} (?:the |this )?{_STEP}(?![:=])"
     rf"|\b{_STEP}(?: \d+:?)?(?: was)? skipped[.!\"]? *$|(?-i:\bSKIP(?:PED)?\]? *$)"
+    rf"|{_LOWERED} (?:the )?loss.scale to|(?:loss.scale|gradscaler) {_LOWERED}"
 )
-_ANY_SKIPS = re.compile(r"overflow|skip.*(?:scal|grad)|(?:scal|grad).*skip")
+_ANY_SKIPS = re.compile(
+    r"overflow|溢出|skip.*(?:scal|grad)|(?:scal|grad).*skip|\b(?:inf|nan|non-?finite) grad"
+)
 _TENTH_OR_MORE = r"(?<![\d.])\d\d+(?:\.\d+)?%"
 _LARGE_SHARE = re.compile(
     rf"(?:skip|overflow)[a-z]*[ _]?(?:rate|ratio|frac\w*)\W{{1,4}}(?:0\.[1-9]|1\.0)\d*(?![\d%e])"
     rf"|(?:skip|overflow)\w*\W{{1,4}}{_TENTH_OR_MORE}|{_TENTH_OR_MORE}[ a-z]{{1,20}}skipped"
 )
 _NO_SKIPS = re.compile(r"(?<![\w.])(?:0|no|none|not|nothing|false)(?![\w.])|accumul")
-_FLAG = re.compile(r"(?i)([\w/]+)['\"]? ?[=:] ?(true|false)\b")
+_FLAG = re.compile(r"(?i)([\w/]+)(?: cond)?['\"]?(?: ?[=:] ?| is )(true|false)\b")
 _NEW_SCALE = re.compile(
     rf"(?i)(?:(?:{_LOWERED}|setting|new)[\w ]{{0,30}}?(?:to:? |scale ?[=:] ?)+"
     rf"|scaler?:? (?:\S+ -+> |(?:is )?now (?:at )?)){_VALUE}"
@@ -84,11 +87,13 @@ def is_source_code(text: str) -> bool:
     return bool(_SOURCE_CODE.match(text))
 
 
-def speaks_of_skips(text: str, is_record: bool) -> bool:
+def shows_many_skips(text: str) -> bool:
+    return bool(_LARGE_SHARE.search(text[:1000].lower()))
+
+
+def speaks_of_skips(text: str) -> bool:
     """Whether a line that was read as no skip may yet tell of some. A count of 0 tells of none."""
     words = text[:1000].lower()
-    if is_record:
-        return bool(_LARGE_SHARE.search(words))
     return bool(_ANY_SKIPS.search(words)) and not (_NO_SKIPS.search(words) or is_source_code(text))
 
 

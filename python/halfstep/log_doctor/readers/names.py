@@ -74,7 +74,8 @@ _USUAL = {
     "lr": "lr learningrate",
     "skipped": "skipped skip overflow foundinf isskipped stepskipped skippediterations "
     "stepwasskipped optimizerstepwasskipped",
-    "skipped_so_far": "skippedsteps numskipped totalskipped nanbatches nansteps",
+    "skipped_so_far": "skippedsteps numskipped totalskipped",
+    "skip_count": "nanbatches nansteps nangrads",
     "run": "run runname runid experiment trial",
 }
 _EXACT = {

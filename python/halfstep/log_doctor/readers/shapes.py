@@ -31,7 +31,9 @@ NUMBER = re.compile(
     r"|(?<=(?<![\w/-])step_.)(?=\d*:)|(?<=(?<![\w/-])loss_.)(?=\d*\.\d+(?![\d.:=_])))"
     r"(?:(?<=[-+])[.\dnNiI]|(?<![-+]))"
     r"(?:(?<=1)\.#(?:QNAN|SNAN|IND|INF)\d*"  # from Microsoft's C library
-    r"|(?:(?:(?<=[1-9])\d{0,2}(?:,\d{3})+(?!\d)|(?<=\d)\d*)(?:\.\d+)?|(?<=\.)\d+)(?:[eE][-+]?\d+)?"
+    # A comma groups thousands, unless it comes before the milliseconds of a time.
+    r"|(?:(?:(?<=[1-9])(?<!\d:.)\d{0,2}(?:,\d{3})+(?!\d)|(?<=\d)\d*)(?:\.\d+)?|(?<=\.)\d+)"
+    r"(?:[eE][-+]?\d+)?"
     r"|(?i:(?<=n)an|(?<=i)nf(?:inity)?)(?:\.0|x{3})?(?!\w)))",
     re.ASCII,
 )
@@ -55,7 +57,7 @@ _AT_ONE = re.compile(r"(?i)(?<![\w/])(?:(?:prec|acc)@|top-)$")
 _BECAME = re.compile(r" ?(?:-+>|to )")  # after a former value, as in "improved from inf to 2.3"
 _REMARK = re.compile(r" ?\(([A-Za-z]+)\)")
 _OF_BATCH = re.compile(r"(?i)(?<=loss) (?:on|of|for) (?:the )?(?:train\w*|this|current) [a-z]+")
-_MAY_BE_SCALE = re.compile(r"(?i)scal|\bls$")
+_MAY_BE_SCALE = re.compile(r"(?i)(?:scal\w*(?: \w+)?|\bls)\W*$")
 _FIRST_SCALES = {str(2**power) for power in range(10, 33)}  # which vouch for such a name
 _PAIR = re.compile(r"(?<!#/)#(?= ?/ *#(?!/#))")
 _DATE = re.compile(r"#/#[ ,]+#:#")
@@ -66,6 +68,8 @@ _CONTEXT = re.compile(
     rf"|({'|'.join(names.CHINESE_SPLITS)})"  # with no spaces around them
 )
 _LOSS_MENTION = re.compile(r"(?i)(?<!_)loss(?![a-z_ ]{0,2}scal|_)\b[^\w#\n]{0,8}#")
+# A remark that there is none, or a question about one.
+_NO_NAN = re.compile(r"(?i)(?=\D*\Z)(?:.*\b(?:no|without) nans?\b|(?=.*\? *\Z).*\bnans?\b)")
 _SETTINGS = re.compile(r"\b(?:True|False|None|true|false|null)\b")
 _RUNS_ON = re.compile(r"\.?[\ufffd\0]|\.?[^\t -~\u2502\uff0c\uff1b]+\.?$|[A-Za-z]\d")
 _MULTIPLIER = re.compile(r"([kKM])(?![A-Za-z])")
@@ -195,7 +199,11 @@ def _fields(gaps: list[str], numbers: list[str], shape: str) -> Iterator[Field]:
         may_be_other = not found and index - 1 not in pairs
         if may_be_other and (other := _named_otherwise(gaps, index, is_count)):
             name, found = other, names.meaning(other)
-        if not found and _MAY_BE_SCALE.search(name) and text.removesuffix(".0") in _FIRST_SCALES:
+        if (
+            not found
+            and _MAY_BE_SCALE.search(gap[-_MAX_GAP:])
+            and text.removesuffix(".0") in _FIRST_SCALES
+        ):
             found = Meaning("loss_scale", names.WEAK)
         if name.lower() in ("total", "tot") and not is_count and not UNIT.match(after):
             sums_losses = "loss" in "".join(gaps[:index]).lower()
@@ -302,7 +310,8 @@ def analyse(
     mentions_loss = bool(_LOSS_MENTION.search(shape))
     is_final_summary = "train_runtime" in shape and not re.search("[\"']loss[\"']", shape)
     is_verdict = shape.startswith("Verdict: ")  # halfstep's own, in a traceback
-    if is_final_summary or is_verdict or (len(_SETTINGS.findall(shape)) >= 4 and not given):
+    is_other = is_final_summary or is_verdict or _NO_NAN.match(line)
+    if is_other or (len(_SETTINGS.findall(shape)) >= 4 and not given):
         return Shape(Layout(trainer), is_dump=True, is_other=True, mentions_loss=mentions_loss)
     fields = _yolo_row(shape, numbers) or list(_fields(gaps, numbers, shape))
     fields = with_unnamed_counters(with_counted_skips(fields, numbers, shape), gaps, shape)
