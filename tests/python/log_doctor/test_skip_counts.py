@@ -150,3 +150,8 @@ def test_a_size_may_be_a_power_of_two_and_end_at_one():
 def test_a_loss_scale_is_lowered_only_for_a_skip():
     lines = "".join(f"Reducing loss scale to {2.0**power}\n" for power in range(14, -9, -1))
     assert outcome(halving_log("") + lines)[0] == "collapse"
+
+
+def test_a_loss_scale_is_no_part_of_a_guessed_loss():
+    log = "".join(f"{n} fit={1 + 2 / n:.4f} ls=65536.0\n" for n in range(1, 200))
+    assert outcome(log) == ("healthy", None)

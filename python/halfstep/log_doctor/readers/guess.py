@@ -27,13 +27,16 @@ def validation_as_guess(known: Layout, fields: Sequence[Field]) -> Layout | None
     return layout if layout.counter in ("step", "epoch") else None
 
 
-def guess(known: Layout, gaps: list[str], numbers: list[str], labels: list[str]) -> Layout | None:
-    """`labels` has the name of each number, or nothing."""
+def guess(
+    known: Layout, gaps: list[str], numbers: list[str], labels: list[str], scales: set[int]
+) -> Layout | None:
+    """`labels` has the name of each number, or nothing. `scales` are the places of loss scales."""
     values = [
         index
         for index, (text, label) in enumerate(zip(numbers, labels, strict=True))
         if not is_whole(text.replace(",", "").lstrip("+-"))
         and (names.meaning(label) or _UNKNOWN).role == _UNKNOWN.role
+        and index not in scales
         and not UNIT.match(gaps[index + 1])
         and not (index and gaps[index] in ("-", "/", "."))
         and not (index > 1 and gaps[index] == gaps[index - 1] == ":")  # the seconds of a time

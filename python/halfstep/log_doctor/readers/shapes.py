@@ -342,7 +342,8 @@ def analyse(
     if layout.losses:
         found.label = words_in(gaps[: layout.losses[0] + 1])
     elif guessing and not (given.get("loss") or trainer.name):
-        found.guess = guess(layout, gaps, numbers, _labels(gaps))
+        scales = {each.index for each in fields if each.meaning.role == "loss_scale"}
+        found.guess = guess(layout, gaps, numbers, _labels(gaps), scales)
     found.indices = layout.indices()
     return found
 
