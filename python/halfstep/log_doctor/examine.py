@@ -65,10 +65,12 @@ def _kind(each: Judged) -> tuple[object, ...]:
 
 def _is_superseded(each: Judged, judged: list[Judged]) -> bool:
     """Whether training was taken up again, from a checkpoint, and got past this point."""
+    alike = [other.run for other in judged if _kind(other) == _kind(each)]
+    # One that starts where the log does may be another run, pasted for comparison.
     later = [
-        other.run
-        for other in judged
-        if other.run.first_line > each.run.last_line > 0 and _kind(other) == _kind(each)
+        run
+        for run in alike
+        if run.first_line > each.run.last_line > 0 and run.first_step != alike[0].first_step
     ]
     if each.diagnosis.verdict == "unclear" and each.run is not each.track.run:
         return True

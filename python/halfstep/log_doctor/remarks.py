@@ -10,7 +10,7 @@ from halfstep.log_doctor.entry import Entry
 
 _NAN = re.compile(
     r"\bnans?\b|non-?finite|(?:loss|training)\w* (?:has )?(?:exploded|diverged)"
-    r"|(?:overflow|floatingpoint)error:"
+    r"|(?:overflow|floatingpoint)error:|invalid numeric entries"
 )
 # A bare NaN is usual in a table of metrics, for a class with no samples.
 _ALARM = re.compile(
@@ -18,7 +18,7 @@ _ALARM = re.compile(
 )
 _MAX_KINDS = 1000
 WORDS = "words"  # the kind of all messages, which a later loss answers
-MANY_SKIPS = "that a tenth of the steps or more are skipped"
+_SKIPS = "steps that are not applied"
 VANISHED_SCALE = "a value that has halved to 1 or less, as a loss scale does (see --loss-scale)"
 _WON, _VANISHED = "a discriminator's loss of 0", "a loss most of whose parts are 0"
 
@@ -74,6 +74,13 @@ class Alarms:
             self.see((what, kind), entry, is_minor=True, what=what)
         else:
             self.streaks.pop((what, kind), None)
+
+    def see_skips(self, entry: Entry, shows_them: bool) -> None:
+        """A loop that accumulates gradients applies few of its steps all along."""
+        if shows_them:
+            self.see(_SKIPS, entry, is_minor=True, what=_SKIPS)
+        else:
+            self.answer(_SKIPS)
 
     def answer(self, kind: Hashable) -> None:
         if streak := self.streaks.get(kind):

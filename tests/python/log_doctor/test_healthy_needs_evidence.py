@@ -19,6 +19,7 @@ def steps(losses, between="", start=1):
         WARNING * 40,
         "ValueError: Input contains NaN.\n",
         "NaN detected in the logits\n",
+        "ValueError: matrix contains invalid numeric entries\n",
         "Validation loss: nan\n",
         "Validation loss: inf\n",
         "Exiting due to exception: Loss exploded\n",

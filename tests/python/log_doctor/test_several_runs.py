@@ -172,3 +172,12 @@ def test_a_failure_that_the_means_prove_is_dated_by_the_single_steps():
 
     diagnosis = read("".join(line for n in range(1, 51) for line in lines(n))).diagnosis
     assert (diagnosis.verdict, diagnosis.first_bad_step) == ("diverged", 220)
+
+
+def test_a_good_excerpt_of_the_same_steps_is_no_resumed_run():
+    def excerpt(steps, bad_from=10**6):
+        return "".join(f"iter {n}: loss {'nan' if n >= bad_from else 3 + 9 / n}\n" for n in steps)
+
+    failed = excerpt(range(500, 600, 10), bad_from=560)
+    assert outcome(failed + excerpt(range(500, 600, 10))) == ("nan-loss", 560)
+    assert outcome(failed + excerpt(range(530, 600, 10))) == ("healthy", None)

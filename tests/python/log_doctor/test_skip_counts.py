@@ -155,3 +155,18 @@ def test_a_loss_scale_is_lowered_only_for_a_skip():
 def test_a_loss_scale_is_no_part_of_a_guessed_loss():
     log = "".join(f"{n} fit={1 + 2 / n:.4f} ls=65536.0\n" for n in range(1, 200))
     assert outcome(log) == ("healthy", None)
+
+
+@pytest.mark.parametrize("words", ["stepped={ok}", "grad_ok={ok:d}", "inf={bad}"])
+def test_steps_that_are_no_longer_applied_leave_a_doubt_and_accumulation_none(words):
+    def log(is_applied):
+        flags = (words.format(ok=is_applied(n), bad=not is_applied(n)) for n in range(1, 80))
+        return "".join(f"step {n} loss {1 + 2 / n} {flag}\n" for n, flag in enumerate(flags, 1))
+
+    assert outcome(log(lambda n: n < 70))[0] == "unclear"
+    assert outcome(log(lambda n: n % 8 == 0)) == ("healthy", None)
+
+
+def test_a_scale_may_be_logged_as_its_logarithm():
+    log = "".join(f"step {n} loss 2.{n % 3} log2_scale {min(16, 36 - n)}\n" for n in range(1, 70))
+    assert outcome(log) == ("collapse", 21)

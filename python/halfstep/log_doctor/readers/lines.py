@@ -36,7 +36,6 @@ _HINT = re.compile(
 )
 _VALUE = re.compile(r"[.nN]")  # in a number that is no count
 _MANTISSA = re.compile(r"(?<![\w.])\d(?:\.\d*)?(?:[eE][-+]?0?)?$")
-_SKIP_HINT = re.compile("skip|overflow|(?:inf|nan|finite) grad|溢出")
 _HELD_OUT_HEADING = re.compile(rf"(?i)(?:{'|'.join(HELD_OUT)})(?: [a-z]+)?:")
 _NAME = re.compile(r"[A-Za-z][\w/.-]*\w")
 _LIST = re.compile(rf",(?: ?[-+\w.()]{{1,50}},){{{lists.FEWEST - 2}}}")
@@ -203,7 +202,7 @@ class Lines:
         self._notes.has_last_state_only |= shape.layout.trainer is trainers.LIGHTNING_RICH
         # A trainer that is known may tell one skip in three lines, of which two seem unread.
         is_known = shape.is_dump or shape.layout.trainer.name
-        shape.speaks_of_skips = not is_known and bool(_SKIP_HINT.search(text.lower()))
+        shape.speaks_of_skips = not is_known and bool(messages.SKIP_HINT.search(text.lower()))
         may_be_message = not shape.is_dump and messages.could_announce(text)
         known = shape, may_be_message, Halvings(numbers, shape.indices)
         shows_values = shape.layout.losses or shape.is_validation or shape.is_dump
@@ -254,7 +253,7 @@ class Lines:
             guessed.label, guessed.is_guess = shape.guess.names["loss"], True
             self._take([guessed])
         if shape.speaks_of_skips and is_record:
-            self._notes.alarms.see_if(remarks.MANY_SKIPS, entry, messages.shows_many_skips(text))
+            self._notes.alarms.see_skips(entry, messages.shows_many_skips(text))
         elif shape.speaks_of_skips and messages.speaks_of_skips(text):
             self._notes.unread_skips += 1
             self._notes.add(f"Line {line} may tell of skips: {text.strip()[:120]}", "skips")

@@ -48,7 +48,10 @@ _ANY_SKIPS = re.compile(
     r"overflow|溢出|skip.*(?:scal|grad)|(?:scal|grad).*skip|\b(?:inf|nan|non-?finite) grad"
 )
 _TENTH_OR_MORE = r"(?<![\d.])\d\d+(?:\.\d+)?%"
-_LARGE_SHARE = re.compile(
+_APPLIED = r"\b(?:stepped|updated|applied|(?:grad|step)s?_ok|(?:is_|grads?_)?finite)\b"
+SKIP_HINT = re.compile(rf"skip|overflow|(?:inf|nan|finite) grad|溢出|{_APPLIED}|\binf ?=")
+_MANY_SKIPS = re.compile(
+    rf"{_APPLIED}\W{{1,4}}(?:false|0)(?![\w.])|\binf ?= ?true|"
     rf"(?:skip|overflow)[a-z]*[ _]?(?:rate|ratio|frac\w*)\W{{1,4}}(?:0\.[1-9]|1\.0)\d*(?![\d%e])"
     rf"|(?:skip|overflow)\w*\W{{1,4}}{_TENTH_OR_MORE}|{_TENTH_OR_MORE}[ a-z]{{1,20}}skipped"
 )
@@ -88,7 +91,8 @@ def is_source_code(text: str) -> bool:
 
 
 def shows_many_skips(text: str) -> bool:
-    return bool(_LARGE_SHARE.search(text[:1000].lower()))
+    """Whether a record gives a large share of skips, or says that its step was not applied."""
+    return bool(_MANY_SKIPS.search(text[:1000].lower()))
 
 
 def speaks_of_skips(text: str) -> bool:

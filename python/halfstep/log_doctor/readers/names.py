@@ -98,6 +98,8 @@ def meaning(name: str) -> Meaning | None:
         "step" if name == "#" or name.endswith(".step") else "".join(words).removeprefix("train")
     )
     is_loss = any(word.endswith(("loss", "losses")) for word in words) and "scal" not in joined
+    if "log2" in name.lower() and joined in ("logscale", "loglossscale"):
+        return _EXACT["lglossscale"]
     if joined in _EXACT and not (is_loss and name[-1].isdigit()):
         return _EXACT[joined]
     if _SKIPS.intersection(words) and _SKIPS.union(_OF_COUNT).issuperset(words):
