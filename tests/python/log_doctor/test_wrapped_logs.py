@@ -131,3 +131,17 @@ def test_a_history_that_is_printed_again_as_it_grows(verdict):
     losses = FALL + ENDS[verdict]
     log = "".join(f"losses: {losses[:n]}\n" for n, _ in numbered(losses))
     assert outcome(log) == (verdict, 15 if ENDS[verdict] else None)
+
+
+@pytest.mark.parametrize("delimiter", [", ", ";", "\t", '","'])
+def test_a_transposed_table_as_a_spreadsheet_saves_it(delimiter):
+    losses = FALL + ENDS["diverged"]
+    rows = [["", *(f"{n}.0" for n, _ in numbered(losses))], ["loss", *map(str, losses)]]
+    quote = '"' * ('"' in delimiter)
+    log = "".join(f"{quote}{delimiter.join(row)}{quote}\n" for row in rows)
+    assert outcome(log) == ("diverged", 15)
+
+
+def test_a_melted_table_with_decimal_commas():
+    log = HISTORIES["melted"](FALL + ENDS["diverged"]).replace(",", ";").replace(".", ",")
+    assert outcome(log) == ("diverged", 15)

@@ -38,7 +38,6 @@ _VALUE = re.compile(r"[.nN]")  # in a number that is no count
 _MANTISSA = re.compile(r"(?<![\w.])\d(?:\.\d*)?(?:[eE][-+]?0?)?$")
 _HELD_OUT_HEADING = re.compile(rf"(?i)(?:{'|'.join(HELD_OUT)})(?: [a-z]+)?:")
 _NAME = re.compile(r"[A-Za-z][\w/.-]*\w")
-_LIST = re.compile(rf",(?: ?[-+\w.()]{{1,50}},){{{lists.FEWEST - 2}}}")
 _ROUNDED = re.compile(r"0\.00+")
 # With whether its words could announce a skip or a stop, and the watch on its other numbers.
 _Known = tuple[Shape, bool, Halvings]
@@ -174,7 +173,7 @@ class Lines:
 
     def _read_lists(self, line: int, text: str) -> bool:
         """Lists on many lines of one shape are the terms of each step, and no history."""
-        if not _LIST.search(text, 0, _MAX_ANALYSED):
+        if not (delimiter := lists.delimiter_in(text[:_MAX_ANALYSED])):
             return False
         if not (line == 1 or self._given or _HEADER_HINT.search(text.lower())):
             return False
@@ -184,7 +183,7 @@ class Lines:
         if [*map(len, self._upcoming.rows_like(gaps[:-1], numbers))].count(len(numbers)) > 1:
             return False
         found = False
-        for row in lists.rows_of_lists(text, line == 1):
+        for row in lists.rows_of_lists(text, delimiter, line == 1):
             if entries := self._lists.read(line, row):
                 self._nearby.pass_on(entries)
                 found = True

@@ -198,7 +198,10 @@ class Table:
         columns = self._columns
         if len(cells) != len(columns.names):
             return None
-        row = dict(zip(columns.names, map(str.strip, cells), strict=True))
+        row: dict[str, object] = dict(zip(columns.names, map(str.strip, cells), strict=True))
+        value = columns.value_column or 0
+        with contextlib.suppress(ValueError):
+            row[columns.names[value]] = self._number(cells, value, line)
         return self._objects.read(line, row, text)
 
     def _number(self, cells: list[str], index: int, line: int) -> float | None:
