@@ -111,6 +111,8 @@ static void count_skips(run *state, double count, double first_step, uint64_t ta
 
 static void note_skips(run *state, double count, double first_step, uint64_t tag)
 {
+    if (state->skips.length == 0.0)
+        state->loss_at_skips = state->fast.loss.level;
     lengthen(&state->skips, count, (point){first_step, state->scale, tag},
              (point){state->step, state->scale, tag});
 }
@@ -198,9 +200,11 @@ static bool add_unknown(run *state, const halfstep_record *record, double advanc
         inferred = fmax(0.0, fmin(halvings, advance));
         count_skips(state, inferred, first_bad_step(state, advance), record->tag);
     }
-    /* A scale cannot show more skips once it is printed as 0, or has fallen to its floor of 1. */
+    /* A scale cannot show more skips once it is printed as 0, or has fallen to a floor of 1. Not
+     * every scaler has that floor, and a loss that falls shows that steps are applied there. */
+    bool learns = state->fast.loss.level < 0.8 * state->loss_at_skips;
     bool at_floor =
-        state->scale == 1.0 && state->calibrated && has(record, HALFSTEP_HAS_LOSS_SCALE);
+        state->scale == 1.0 && state->calibrated && !learns && has(record, HALFSTEP_HAS_LOSS_SCALE);
     bool is_hidden = (state->scale == 0.0 || at_floor) && !norm_is_finite(record);
     bool still_falling = (known + inferred >= 3.0 || is_hidden) && run_hit_bottom(state);
     bool applied = advance > known + inferred && !still_falling && !loss_is_nan(record) &&

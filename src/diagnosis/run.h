@@ -59,6 +59,7 @@ typedef struct __attribute__((may_alias)) run {
     uint64_t rose_suddenly; /* the loss blew up within the first records of its present rise */
     skip_share share;
     double loss_at_nan_norms; /* the loss's level when that streak began */
+    double loss_at_skips;     /* the level when the streak began */
     /* The loss's lowest level, the bound of its noise there, and where it then left that level. */
     double best_loss, best_bound;
     point left_best;

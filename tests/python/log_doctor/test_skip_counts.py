@@ -170,3 +170,9 @@ def test_steps_that_are_no_longer_applied_leave_a_doubt_and_accumulation_none(wo
 def test_a_scale_may_be_logged_as_its_logarithm():
     log = "".join(f"step {n} loss 2.{n % 3} log2_scale {min(16, 36 - n)}\n" for n in range(1, 70))
     assert outcome(log) == ("collapse", 21)
+
+
+def test_a_scale_may_settle_at_one_while_the_loss_falls():
+    scales = [65536.0] + [1.0] * 29
+    lines = (f"step {50 * n} loss {900 * 0.9**n:.2f} scale {x}\n" for n, x in enumerate(scales))
+    assert outcome("".join(lines)) == ("healthy", None)
