@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from halfstep.log_doctor.readers.layout import is_power_of_two
-from halfstep.log_doctor.readers.shapes import number
+from halfstep.log_doctor.readers.numbers import number
 
 _LOWEST_START = 256.0
 

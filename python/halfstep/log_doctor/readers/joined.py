@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from itertools import pairwise
 
-from halfstep.log_doctor.readers.shapes import NUMBER
+from halfstep.log_doctor.readers.numbers import NUMBER
 
 _FEWEST = 4  # records
 _LOSS = re.compile(r"(?i)loss\W*$")

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import chain, pairwise, zip_longest
 
+from halfstep.log_doctor.readers.fields import name_before
 from halfstep.log_doctor.readers.json_rows import Row
 from halfstep.log_doctor.readers.names import meaning
-from halfstep.log_doctor.readers.shapes import NUMBER, name_before, number
+from halfstep.log_doctor.readers.numbers import NUMBER, number
 
 _FEWEST = 5  # values; fewer are the terms of one step's loss
 _LIST = re.compile(rf'([,;\t])(?: *"?[-+\w.()]{{1,50}}"?\1){{{_FEWEST - 2}}}')

@@ -7,7 +7,7 @@ from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import Notes
 from halfstep.log_doctor.readers.layout import from_log2
 from halfstep.log_doctor.readers.names import meaning
-from halfstep.log_doctor.readers.shapes import NUMBER, number
+from halfstep.log_doctor.readers.numbers import NUMBER, number
 from halfstep.log_doctor.trainers import DEEPSPEED_FUSED
 
 HINT = (
