@@ -5,6 +5,7 @@
     "No loss scale can cure an overflow in the forward pass or an exploded gradient. "
 #define IF_A_SUM "If the loss is a sum, divide it by the sample size before backward."
 #define BAD_BATCH "a bad batch or an invalid operation (a log of 0, a fully masked row)"
+#define IF_IT_RECURS "If that step fails again, check its batch."
 
 static const char *for_collapse(const run *state)
 {
@@ -13,8 +14,9 @@ static const char *for_collapse(const run *state)
                "learning rate is not the cause: the model or the loss overflows as it "
                "is. " IF_A_SUM;
     if (!state->has_scaler)
-        return "The gradients are not finite, so the weights no longer change. " RESUME;
-    return NO_SCALE_CURES RESUME " " IF_A_SUM;
+        return "The gradients are not finite, so the weights no longer change. " RESUME
+               " " IF_IT_RECURS;
+    return NO_SCALE_CURES RESUME " " IF_IT_RECURS " " IF_A_SUM;
 }
 
 static const char *for_nan_loss(const run *state)
@@ -29,7 +31,28 @@ static const char *for_nan_loss(const run *state)
            "weights may be NaN.";
 }
 
-const char *halfstep_advice(halfstep_verdict verdict, const run *state)
+static const char *for_skipping(const run *state)
+{
+    return state->has_scaler
+               ? "Each skip wastes a batch. If the scale grows back between skips, lengthen "
+                 "its growth interval. If not, look for " BAD_BATCH " in the skipped steps."
+               : "These batches teach the model nothing. Look for " BAD_BATCH
+                 " in the steps that are cited.";
+}
+
+static const char *for_doubt(const run *state, const symptoms *found)
+{
+    if (found->doubt == DOUBT_SHARE)
+        return for_skipping(state);
+    if (found->doubt == DOUBT_NONE && found->ended.loss.kind == LAPSE_RISE)
+        return "Keep a checkpoint from before the rise. If no change of data or objective explains "
+               "it, and the loss does not come back, resume from there with a quarter of the "
+               "learning rate.";
+    return "Judge a longer stretch of the run, with the steps before and after these. Until then, "
+           "keep any checkpoint from before them.";
+}
+
+const char *halfstep_advice(halfstep_verdict verdict, const run *state, const symptoms *found)
 {
     switch (verdict) {
     case HALFSTEP_VERDICT_DIVERGED:
@@ -43,14 +66,9 @@ const char *halfstep_advice(halfstep_verdict verdict, const run *state)
     case HALFSTEP_VERDICT_NAN_LOSS:
         return for_nan_loss(state);
     case HALFSTEP_VERDICT_SKIPPING:
-        return state->has_scaler
-                   ? "Each skip wastes a batch. If the scale grows back between skips, lengthen "
-                     "its growth interval. If not, look for " BAD_BATCH " in the skipped steps."
-                   : "These batches teach the model nothing. Look for " BAD_BATCH
-                     " in the steps that are cited.";
+        return for_skipping(state);
     case HALFSTEP_VERDICT_UNCLEAR:
-        return "Judge a longer stretch of the run, with the steps before and after these. Until "
-               "then, keep any checkpoint from before them.";
+        return for_doubt(state, found);
     case HALFSTEP_VERDICT_HEALTHY:
         break;
     }

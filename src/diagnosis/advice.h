@@ -2,9 +2,9 @@
 #ifndef HALFSTEP_DIAGNOSIS_ADVICE_H
 #define HALFSTEP_DIAGNOSIS_ADVICE_H
 
-#include "diagnosis/run.h"
+#include "diagnosis/symptoms.h"
 
 /* A static string. */
-const char *halfstep_advice(halfstep_verdict verdict, const run *state);
+const char *halfstep_advice(halfstep_verdict verdict, const run *state, const symptoms *found);
 
 #endif

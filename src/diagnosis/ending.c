@@ -107,7 +107,11 @@ static lapse lapse_of(const curve *values, rise found)
         return (lapse){.kind = LAPSE_NONE};
     const reading *each = values->readings;
     point before = each[found.risen.first - 1].at;
-    before.value = halfstep_curve_value(values, halfstep_curve_mean(values, found.base));
+    /* The base may reach into the rise, which is no part of the level that it rose from. */
+    const bool overlaps =
+        found.base.first < found.risen.first && found.risen.first < found.base.end;
+    const stretch base = {found.base.first, overlaps ? found.risen.first : found.base.end};
+    before.value = halfstep_curve_value(values, halfstep_curve_mean(values, base));
     return (lapse){LAPSE_RISE, before, each[found.risen.first].at, each[found.peak].at,
                    each[values->count - 1].at.value};
 }

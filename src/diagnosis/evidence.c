@@ -293,6 +293,11 @@ static void describe(halfstep_diagnosis *result, const run *state, course *whole
         describe_relapse(result, HALFSTEP_VERDICT_DIVERGED, state);
     } else if (found.ended.has_diverged) {
         describe_lapses(result, &found.ended);
+        /* A norm that was never finite again had blown up before the loss showed it. */
+        const streak *norms = &state->nan_norms;
+        if (found.collapsed && norms->length > 0.0)
+            conclude(result, result->verdict,
+                     fmin(norms->first.step, (double)result->first_bad_step));
     } else if (found.collapsed) {
         conclude(result, HALFSTEP_VERDICT_COLLAPSE, first_collapsed_step(state));
         cite(result, state->last_good.tag);
@@ -316,6 +321,7 @@ static void describe(halfstep_diagnosis *result, const run *state, course *whole
         describe_collapse(result, state);
     else if (found.nan_loss)
         describe_nan_loss(result, state);
+    result->advice = halfstep_advice(result->verdict, state, &found);
 }
 
 halfstep_diagnosis halfstep_run_diagnose(const run *state, course *whole)
@@ -326,7 +332,6 @@ halfstep_diagnosis halfstep_run_diagnose(const run *state, course *whole)
     if (length > 0)
         result.evidence[length - 1] = '\0'; /* the space after the last sentence */
     result.name = names[result.verdict];
-    result.advice = halfstep_advice(result.verdict, state);
     return result;
 }
 

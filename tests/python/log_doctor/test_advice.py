@@ -153,3 +153,14 @@ def test_lightning_gets_over_an_overflow_with_the_advised_precision(tmp_path):
 
     assert 'precision="bf16-mixed"' in advice_after("16-true")
     assert advice_after("bf16-mixed") == "Nothing to fix."
+
+
+def test_a_collapse_with_no_rise_before_it_points_to_its_batch_too():
+    assert "check its batch" in advice(write("megatron", simulate("collapse")))
+    assert "batch" not in advice(write("megatron", simulate("diverged")))
+
+
+def test_a_doubtful_rise_is_told_what_to_do_if_it_lasts():
+    log = "".join(f"step {n} loss {2.0 if n < 60 else 2.7}\n" for n in range(1, 100))
+    assert read(log).diagnosis.verdict == "unclear"
+    assert "resume from there" in advice(log)

@@ -125,3 +125,17 @@ def test_a_divergence_in_two_stages_is_dated_by_the_first():
 def test_a_spike_is_no_divergence_if_the_loss_has_been_as_low_since():
     losses = [15.2, 43.7, 11911, 48.8, 29.3, 24.5, 33.5, 14.5, 349, 69.8, 37.2, 81.6, 18.8, 68.5]
     assert outcome(log_of(losses))[0] != "diverged"
+
+
+def test_the_level_that_a_loss_rose_from_holds_none_of_the_rise():
+    losses = [0.12, 0.23, 0.17, 0.24, 2.58, 3592.0]
+    log = "".join(f"iter {140 + 10 * n} loss {loss}\n" for n, loss in enumerate(losses))
+    diagnosis = read(log).diagnosis
+    assert diagnosis.first_bad_step == 180
+    assert 0.12 <= float(diagnosis.evidence.split("rose from ")[1].split()[0]) <= 0.24
+
+
+def test_a_divergence_is_dated_by_a_norm_that_was_never_finite_again():
+    rows = [(2.0, 1.0)] * 10 + [(2.0, "nan")] * 3 + [(19.0, "nan")] * 10
+    log = "".join(f"step {10 * n} loss {x} grad_norm {g}\n" for n, (x, g) in enumerate(rows, 1))
+    assert outcome(log) == ("diverged", 110)
