@@ -64,7 +64,7 @@ class Corrections:
         self.skips = SkipCounts()
         self._loss = math.nan
         self._norm: float | None = None
-        self._had_scale = self._scale_fell = False
+        self._had_scale = self._scale_fell = self._has_fallen = False
         self._scale = 0.0
 
     def _unround_scale(self, entry: Entry) -> None:
@@ -72,13 +72,16 @@ class Corrections:
         shown = entry.loss_scale if entry.odd_scale is None else entry.odd_scale
         if shown is None or entry.trainer.rounds_scale:
             return
-        half = self._scale / 2
+        moves = (0.5, 1, 2) if self._scale_fell else (1, 2, 0.5)
+        near = (self._scale * move for move in moves if 0 < self._scale * move < 1)
+        exact = next((x for x in near if shown in (round(x, n) for n in range(1, 5))), None)
         if shown == 0:
             entry.loss_scale = 0.0 if self._had_scale or _FP16_SCALE.search(entry.text) else None
-        elif self._scale_fell and half < 1 and shown in (round(half, n) for n in range(1, 5)):
-            entry.loss_scale = half
+        elif exact and self._has_fallen:
+            entry.loss_scale = exact
         if entry.loss_scale is not None:
             self._scale_fell, self._scale = entry.loss_scale < self._scale, entry.loss_scale
+            self._has_fallen |= self._scale_fell
 
     def apply(self, entry: Entry, step: int) -> None:
         trainer, norm = entry.trainer, entry.grad_norm

@@ -102,6 +102,15 @@ def is_glimpse(chosen: Judged, notes: Notes) -> bool:
     return notes.has_last_state_only and chosen.run.losses < 3
 
 
+def _may_be_skipping(chosen: Judged, notes: Notes) -> bool:
+    """Whether the lines that hint at skips are many, and go on into the run's last quarter."""
+    run, track = chosen.run, chosen.track
+    has_steps = track.first.counter != "epoch" and not track.has_counted_steps
+    steps = run.last_step - run.first_step if has_steps else math.inf
+    are_many = notes.unread_skips >= max(5, min(0.5 * notes.loss_lines.used, 0.1 * steps))
+    return are_many and 4 * notes.last_unread_skip >= run.first_line + 3 * run.last_line
+
+
 def of_whole_log(chosen: Judged, judged: list[Judged], notes: Notes) -> Diagnosis:
     """The chosen run's diagnosis, as far as the rest of the log lets it stand."""
     diagnosis, lines, track = chosen.diagnosis, notes.loss_lines, chosen.track
@@ -120,7 +129,7 @@ def of_whole_log(chosen: Judged, judged: list[Judged], notes: Notes) -> Diagnosi
     is_scraps = track.restarts >= 2 and 0 < track.lines < 2 * track.restarts
     if is_scraps or lines.not_understood > max(1, lines.used):
         return NOT_UNDERSTOOD
-    if notes.unread_skips >= max(5, 0.5 * lines.used):
+    if _may_be_skipping(chosen, notes):
         evidence = f"{notes.unread_skips:,} lines may tell of skips, and were not understood."
         return Diagnosis("unclear", None, evidence, _COUNT_SKIPS)
     doubt = notes.alarms.doubt() or notes.silence.doubt()

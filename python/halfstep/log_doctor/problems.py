@@ -56,6 +56,7 @@ class Notes:
         self.lines_of_values = 0  # that come before any loss
         self.damage = ""  # that left the end of the log unread
         self.unread_skips = 0  # lines that speak of skips, and gave none
+        self.last_unread_skip = 0  # its line
         self.event_rows = 0  # which are numbered on through the files of one log
         self.has_last_state_only = False  # of a bar that is not redrawn in a file
         self.alarms = Alarms()

@@ -108,7 +108,7 @@ def _never_fell(whole: _Stretch, end: _Stretch, first: Record, has_steps: bool) 
     # A diffusion model's loss is level too, but it is rough, as each batch draws its own noise.
     is_smooth = whole.noise < (0.1 if whole.level > 0.6 else 0.02)
     if is_smooth and whole.fall + whole.error < 0.01:
-        return "It has not fallen by 1% since the run's second record."
+        return "The last third of its records is not 1% below the first third."
     # A model that a high rate keeps shaking guesses a little worse than one that is still.
     return _guess(end.level, 0.01, 0.05) if whole.noise < 0.1 and not whole.falls(0.05) else None
 

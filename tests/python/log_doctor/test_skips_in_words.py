@@ -222,3 +222,99 @@ def test_a_paste_with_a_few_bursts_of_skips_in_a_tenth_of_its_steps(interval, ve
         for n in range(4)
     )
     assert outcome(log)[0] == verdict
+
+
+def with_messages(words, steps):
+    return "".join(
+        f"{words.format(n=n)}\n" * (n in steps) + f"step {n} loss {3 - n / 200}\n" * (n % 10 == 0)
+        for n in range(1, 401)
+    )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "iter {n}: inf/nan in grads, scale 65536 -> 32768",
+        "step {n}: scale 1.04858e+06 -> 524288",
+        "[amp] step {n}, loss scale 512 => 256",
+        "step {n} GradScaler: 128.0 \u2192 64.0",
+        "step {n} scaler backoff from 65536 to 32768",
+    ],
+)
+def test_a_loss_scale_that_is_shown_to_fall_is_a_skip(words):
+    findings = read(with_messages(words, range(101, 401, 4)))
+    assert findings.diagnosis.verdict == "skipping"
+    assert sum(filter(None, column(findings, "skipped"))) == 75
+    assert outcome(with_messages(words, (150, 300))) == ("healthy", None)
+
+
+def test_an_unnamed_scale_is_followed_below_the_size_that_gave_it_away():
+    falls = (f"step {113 - n}: scale {2.0**n} -> {2.0 ** (n - 1)}\n" for n in range(12, -3, -1))
+    findings = read(START + "".join(falls))
+    assert (findings.diagnosis.verdict, findings.diagnosis.first_bad_step) == ("collapse", 101)
+    assert column(findings, "loss_scale")[-1] == 2.0**-3
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "step {n}: gradients are not finite",
+        "WARNING: NaN in gradients at step {n}",
+        "Inf in gradients",
+        "loss is not finite, ignoring this batch",
+        "bad grads at step {n}; retrying",
+        "step {n}: optimizer step not taken",
+        "step {n}: no update (inf grads)",
+        "Detected non-finite total norm",
+        "step {n}: halved the scale",
+        "Step {n} rejected",
+    ],
+)
+def test_a_trouble_in_any_words_leaves_a_doubt_while_it_is_frequent(words):
+    assert outcome(with_messages(words, range(1, 401, 4)))[0] == "unclear"
+    assert outcome(with_messages(words, range(1, 401, 60)))[0] == "healthy"
+    assert outcome(with_messages(words, range(1, 41)))[0] == "healthy"
+
+
+def test_a_trouble_in_a_fifth_of_the_steps_counts_where_each_step_has_a_line():
+    lines = (
+        "Inf in gradients\n" * (n % 5 == 0) + f"step {n} loss {3 - n / 200}\n"
+        for n in range(1, 201)
+    )
+    assert outcome("".join(lines))[0] == "unclear"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "step {n}: scale 32768 -> 65536",
+        "lr scale 1.0 -> 0.5",
+        "image scale 512 -> 256",
+        "step {n}: no inf/nan in grads",
+        "step {n}: NaN gradients not detected",
+        "step {n}: checking grads for nan... ok",
+        "step {n}: has nan in grads: False",
+        "step {n}: grad clip inf",
+        "step {n}: val loss 0.5 miou nan",
+        "WARNING:root:NaN or Inf found in input tensor.",
+    ],
+)
+def test_the_same_words_without_the_trouble_leave_none(words):
+    assert outcome(with_messages(words, range(1, 400, 4))) == ("healthy", None)
+
+
+def test_a_header_with_a_column_of_overflows_is_no_unread_message():
+    rows = "".join(f"{n},{3 - n / 200},0\n" for n in range(1, 30))
+    assert not any(
+        "may tell of skips" in note for note in read("step,loss,overflow\n" + rows).notes
+    )
+
+
+@pytest.mark.parametrize("digits", [2, 4])
+def test_a_rounded_scale_is_followed_as_it_wanders(digits):
+    scales = [2.0**n for n in (4, 3, 2, 1, 0, -1, -2, -3, -4, -4, -5, -5, -4, -5, -5)]
+    log = "".join(
+        f"step {10 * n} loss {3 - n / 20} scale: {scale:.{digits}f}\n"
+        for n, scale in enumerate(scales, 1)
+    )
+    assert column(read(log), "loss_scale") == scales

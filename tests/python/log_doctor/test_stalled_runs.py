@@ -123,7 +123,7 @@ def test_a_schedule_may_end_at_zero():
 def test_a_loss_that_has_not_fallen_since_the_second_epoch_is_doubted(fall):
     line, even = "epoch {n} loss {loss}", (1.0, 1.001, 1.0, 0.999, 1.0, 1.001)
     text = "epoch 1 loss 4.2\n" + log(line, 1.5, 2, 1, fall, even)
-    assert "has not fallen by 1%" in reason(text)
+    assert "is not 1% below the first third" in reason(text)
     assert outcome(log(line, 1.5, 60, 1, fall, even)) == HEALTHY
     assert outcome(log(line + " d_loss 0.6", 1.5, 1, 1, fall, even)) == HEALTHY
 

@@ -97,6 +97,23 @@ HISTORIES = {
     "sorted keys": lambda losses: json.dumps(
         {"loss": {str(n): loss for n, loss in numbered(losses)}}, sort_keys=True
     ),
+    "columns and data": lambda losses: json.dumps(
+        {
+            "columns": ["acc", "step", "loss"],
+            "index": [*range(len(losses))],
+            "data": [[0.5, n, loss] for n, loss in numbered(losses)],
+        }
+    ),
+    "splits": lambda losses: json.dumps({"val": [9.0] * len(losses), "train": losses}),
+    "lists of terms": lambda losses: (
+        "Step   Train loss   Test loss   Test metric\n"
+        + "".join(
+            f"{n}   [{x / 4:.3e}, {x * 3 / 4:.3e}]   [1.0, 2.0]   []\n" for n, x in numbered(losses)
+        )
+    ),
+    "counter after the name": lambda losses: "".join(
+        f"Loss step {n}:  {x}\n" for n, x in numbered(losses)
+    ),
     "series": lambda losses: ",0\n" + "".join(f"{n},{loss}\n" for n, loss in numbered(losses)),
     "printed frame": printed_frame,
     "savetxt": lambda losses: "".join(f"{n:.18e},{x:.18e},{x:.18e}\n" for n, x in numbered(losses)),
@@ -145,3 +162,15 @@ def test_a_transposed_table_as_a_spreadsheet_saves_it(delimiter):
 def test_a_melted_table_with_decimal_commas():
     log = HISTORIES["melted"](FALL + ENDS["diverged"]).replace(",", ";").replace(".", ",")
     assert outcome(log) == ("diverged", 15)
+
+
+def test_a_series_that_is_named_only_by_its_split_may_be_an_accuracy():
+    assert outcome(json.dumps({"train": [n / 20 for n in range(4, 20)]}))[0] == "unclear"
+
+
+@pytest.mark.parametrize("line", ["Loss step {}: {}", "Loss (epoch {}): {}", "Loss at step {}: {}"])
+@pytest.mark.parametrize("given", [{}, {"loss": "Loss"}])
+def test_a_counter_between_a_name_and_its_value(line, given):
+    findings = read("".join(line.format(*pair) + "\n" for pair in numbered(FALL)), **given)
+    assert (column(findings, "loss"), findings.is_guess) == (FALL, False)
+    assert column(findings, "step") == [n for n, _ in numbered(FALL)]

@@ -12,7 +12,7 @@ from halfstep.log_doctor import trainers
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import MAX_RUNS, LogError, Notes
 from halfstep.log_doctor.readers.layout import WITNESSES, Field, Given, Layout, Values, lay_out
-from halfstep.log_doctor.readers.names import HELD_OUT, Meaning, meaning, series_name
+from halfstep.log_doctor.readers.names import HELD_OUT, TRAINING, Meaning, meaning, series_name
 from halfstep.log_doctor.trainers import Trainer
 
 _TENSORBOARD_EXPORT = ["wall time", "step", "value"]
@@ -68,6 +68,12 @@ class Columns:
             elif found:
                 engine = _LATER_OPTIMIZER.search(metric)
                 by_run[run, engine[0] if engine else ""].append(Field(index, metric, found))
+        # As in {"train": [...], "val": [...]}, which may as well hold accuracies.
+        splits = [n for n, name in enumerate(lowered) if name in TRAINING]
+        is_bare = all(each.meaning.is_counter for each in chain.from_iterable(by_run.values()))
+        self._is_guess = bool(splits) and is_bare and not given and self.value_column is None
+        if self._is_guess:
+            by_run["", ""].append(Field(splits[0], names[splits[0]], Meaning("loss", 0)))
         if len(by_run) > MAX_RUNS + 1:
             raise LogError(f"it has more than the limit of {MAX_RUNS} runs. Export fewer.")
         shared = [each for each in by_run.get(("", ""), []) if each.meaning.is_counter]
@@ -130,6 +136,8 @@ class Columns:
             entry = layout.entry(line, text, values)
             fullest = entry if not fullest or entry.loss is not None else fullest
             entry.in_table, entry.run = True, entry.run or run
+            if self._is_guess:
+                entry.is_guess, entry.label = True, layout.names["loss"]
             if entry.skipped and entry.skipped_is_number:
                 entry.skipped_is_number = not str(cells[layout.places["skipped"]]).strip().isalpha()
             if layout.run:  # a row of many runs is too wide to quote

@@ -17,9 +17,10 @@ _NAME_AFTER = re.compile(
     r" ?(?:training )?(epoch|batch|batches|iter|steps|(?:avg )?loss|avg(?=,))\b(?![\s:=\[(]*$)"
     r"(?! ?/ ?(?:s|sec|second|min|h|epoch)\b| per )"  # a rate is no count
 )
-# As in "Average loss at step 200: 2.3".
+# As in "Average loss at step 200: 2.3" and "Loss (epoch 2): 2.3".
 _NAME_BEFORE_COUNTER = re.compile(
-    r"(?i)(?:\w+ )?(?:loss|cost)(?= (?:\(.*\) )?(?:at|for|after|in|on) \w+\W*$)"
+    r"(?i)(?:\w+ )?(?:loss|cost)"
+    r"(?= (?:\(.*\) )?(?:(?:at|for|after|in|on) \w+|[(\[]?(?:step|epoch|iter[a-z]*|batch))\W*$)"
 )
 _PREPOSITION = re.compile(r" (?:at|for|after|in|on|over|@)(?: the last)? *$")
 _AFTER_COUNT = re.compile(r" *|\]?(?: (?:[a-z]+[ -])?([a-z]+(?<!lo)s))? ?(?:[:=]| is) *")
@@ -80,7 +81,7 @@ def name_before(gap: str) -> str:
 
 def _named_otherwise(gaps: list[str], index: int, is_count: bool) -> str:
     """The name in "loss at step 5: 2.3", or after the number, as in "200 batches"."""
-    if index and gaps[index].strip() in (":", "=", "is"):
+    if index and gaps[index].lstrip(")]").strip() in (":", "=", "is"):
         match = _NAME_BEFORE_COUNTER.search(gaps[index - 1][-_MAX_GAP:])
         if match:
             return match[0]
@@ -189,9 +190,11 @@ def with_given(fields: list[Field], shape: str, given: Given) -> list[Field]:
     for role, name in given.items():
         rivals = ("loss", "loss part", "other loss") if role == "loss" else (role,)
         held_out = {each.index for each in fields if each.meaning.role == "validation loss"}
+        apart = [each.index for each in fields if each.name.lower() == name.lower()]
         fields = [each for each in fields if each.meaning.role not in rivals]
         pattern = rf"(?<![\w/]){re.escape(NUMBER.sub('#', name))}(?!\w)(?:[^\w#]|tensor|is)*?#"
         found = [shape.count("#", 0, m.end()) - 1 for m in re.finditer(pattern, shape, re.I)]
+        found = found or apart  # a counter may stand between a name and its value
         if not names.HELD_OUT.intersection(names.words_of(name)):
             found = [
                 index for index in found if index not in held_out or "loss" not in name.lower()

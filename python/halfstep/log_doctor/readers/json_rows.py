@@ -77,11 +77,17 @@ def read_document(
     row: Row = {}
     item: tuple[object, ...] = ()
     start = 0
+    header: dict[str | int, str] = {}  # of a table that lists its "columns" before its "data"
 
     def visit(value: object, path: tuple[str | int, ...]) -> None:
         nonlocal row, item, start
         if len(path) > MAX_JSON_DEPTH:
             raise RecursionError
+        if path[:-1] == ("columns",) and len(header) < _MAX_ROW:
+            header[path[1]] = str(value)
+            return
+        if len(path) == 3 and path[0] == "data" and path[2] in header:
+            path = (*path[:2], header[path[2]])
         depth = next((n for n, key in enumerate(path, 1) if _is_place(key)), None)
         if depth is None:
             return

@@ -5,7 +5,7 @@ import re
 
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import Notes
-from halfstep.log_doctor.readers.layout import from_log2
+from halfstep.log_doctor.readers.layout import from_log2, is_power_of_two
 from halfstep.log_doctor.readers.names import meaning
 from halfstep.log_doctor.readers.numbers import NUMBER, number
 from halfstep.log_doctor.trainers import DEEPSPEED_FUSED
@@ -16,60 +16,53 @@ HINT = (
 )
 
 _VALUE = r"(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)(?!\.?\d|[\d.eE+-]*[^\s!-~])"
-_NOT_FINITE = r"(?:\b(?:nans?|infs?|infinite|infinity|non-?finite|not finite)\b)"
+NOT_FINITE = r"(?:\b(?:nans?|infs?|infinite|infinity|non-?finite|not finite)\b)"
 _UNIT = r"(?:optimi[sz]er[ .]|gradient |weight )?(?:step|update|updating|batch|iteration|iter)\b"
 _SOURCE_CODE = re.compile(
     r"^\s*(?:raise|if|assert|print\(|logg\w+\.\w+\(|f?['\"].*\{\w)|^\s*File \""
 )
-_CAUSE = re.compile(rf"(?i){_NOT_FINITE}|overflow|\bnorm\b|\bspike|invalid (?:loss|grad)")
+_CAUSE = re.compile(rf"(?i){NOT_FINITE}|overflow|\bnorm\b|\bspike|invalid (?:loss|grad)")
 # The verb, with a step or nothing as its object. It is no metric's name, and follows no count.
 _VERB = r"(?<!\bno )(?<!\bnot )(?<!\bnone )(?<!\b0 )(?<!nothing to )\bskip(?:ped|ping)?\b"
 _NO_OBJECT = (
     r"(?= *$|[.!,;\])](?!\w)| *[(\[|-](?<=\s.)| (?:due|because|as|for|on|at|by)\b"
     r"|: (?![-+.\d\[]|(?:true|false|yes|no|none)\b))"
 )
-_LOWERED = r"\b(?:reduc|lower|decreas|halv)(?:ed|ing|e(?= to))"
+LOWERED = r"\b(?:reduc|lower|decreas|halv)(?:ed|ing|e(?= to))"
 _SKIP = re.compile(
     rf"(?i)\bskipping\b(?! \d+ (?!steps?\b|updates?\b|batch))"
     rf"|{_VERB}(?: (?:this |the |current )*{_UNIT}(?![:=])|{_NO_OBJECT})"
     rf"|{_UNIT}(?: \d+)?(?: was| is| will be)? skipped\b(?![:=]| \w+:)"
     r"|\b(?:do not|not) updat|overflow detected, (?:ignoring|setting)"
     rf"|{_UNIT}(?: was)? (?:dropped|discarded|ignored)\b"
-    rf"|{_LOWERED}.{{0,30}}scale|scale.{{0,40}}{_LOWERED}"  # which a scaler does at each skip
+    rf"|{LOWERED}.{{0,30}}scale|scale.{{0,40}}{LOWERED}"  # which a scaler does at each skip
 )
 # A batch may be skipped for its data, so only a step or an update needs no cause.
 _STEP = r"(?:optimi[sz]er )?(?:step|update)\b"
 _PLAIN_SKIP = re.compile(
     rf"(?i){_VERB} (?:the |this )?{_STEP}(?![:=])"
     rf"|\b{_STEP}(?: \d+:?)?(?: was)? skipped[.!\"]? *$|(?-i:\bSKIP(?:PED)?\]? *$)"
-    rf"|{_LOWERED} (?:the )?loss.scale to|(?:loss.scale|gradscaler) {_LOWERED}"
+    rf"|{LOWERED} (?:the )?loss.scale to|(?:loss.scale|gradscaler) {LOWERED}"
 )
-_ANY_SKIPS = re.compile(
-    r"overflow|溢出|skip.*(?:scal|grad)|(?:scal|grad).*skip|\b(?:inf|nan|non-?finite) grad"
-)
-_TENTH_OR_MORE = r"(?<![\d.])\d\d+(?:\.\d+)?%"
-_APPLIED = r"\b(?:stepped|updated|applied|(?:grad|step)s?_ok|(?:is_|grads?_)?finite)\b"
-SKIP_HINT = re.compile(rf"skip|overflow|(?:inf|nan|finite) grad|溢出|{_APPLIED}|\binf ?=")
-_MANY_SKIPS = re.compile(
-    rf"{_APPLIED}\W{{1,4}}(?:false|0)(?![\w.])|\binf ?= ?true|"
-    rf"(?:skip|overflow)[a-z]*[ _]?(?:rate|ratio|frac\w*)\W{{1,4}}(?:0\.[1-9]|1\.0)\d*(?![\d%e])"
-    rf"|(?:skip|overflow)\w*\W{{1,4}}{_TENTH_OR_MORE}|{_TENTH_OR_MORE}[ a-z]{{1,20}}skipped"
-)
-_NO_SKIPS = re.compile(r"(?<![\w.])(?:0|no|none|not|nothing|false)(?![\w.])|accumul")
 _FLAG = re.compile(r"(?i)([\w/]+)(?: cond)?['\"]?(?: ?[=:] ?| is )(true|false)\b")
 _NEW_SCALE = re.compile(
-    rf"(?i)(?:(?:{_LOWERED}|setting|new)[\w ]{{0,30}}?(?:to:? |scale ?[=:] ?)+"
-    rf"|scaler?:? (?:\S+ -+> |(?:is )?now (?:at )?)){_VALUE}"
+    rf"(?i)(?:(?:{LOWERED}|setting|new)[\w ]{{0,30}}?(?:to:? |scale ?[=:] ?)+"
+    rf"|scaler?:? (?:is )?now (?:at )?){_VALUE}"
     rf"|(?:Attempted loss scale|current scale is): {_VALUE}, ?(?:but|decrease)"
 )
+_SCALE_MOVE = re.compile(
+    rf"(?i)((?:loss|grad|amp).?scale|scaler)?(?(1)|scale)[a-z :=]{{1,30}}{_VALUE}"
+    rf" ?(?:[-=]+>|\u2192|to) ?{_VALUE}"
+)
+_LEAST_PLAIN_SCALE = 1024  # which no other kind of scale reaches
 _GAVE_UP = re.compile(
     r"(?:Error|Exception): .{0,40}(?:Minimum loss scale reached|loss scale already at minimum"
     r"|gradients are inconsistent|grad_scale is too small)|gradients at all steps are invalid"
     r"|halfstep: step=\d+ collapsed(?: after (\d{1,15}) skipped)?"
 )
 _STOPPED_AT_NAN = re.compile(
-    rf"(?i)(?:Error|Exception): (?=.{{0,400}}(?:loss|grad|backward|diverg)).{{0,400}}{_NOT_FINITE}"
-    rf"|loss.{{0,20}}{_NOT_FINITE}.{{0,20}}(?:stopping|abort|exiting)|inf/nan during batch_number"
+    rf"(?i)(?:Error|Exception): (?=.{{0,400}}(?:loss|grad|backward|diverg)).{{0,400}}{NOT_FINITE}"
+    rf"|loss.{{0,20}}{NOT_FINITE}.{{0,20}}(?:stopping|abort|exiting)|inf/nan during batch_number"
     r"|Invalid loss, terminating training"
 )
 _DIVIDED_BY_SCALE = re.compile("ZeroDivisionError: float division")  # apex has no floor
@@ -90,17 +83,6 @@ def is_source_code(text: str) -> bool:
     return bool(_SOURCE_CODE.match(text))
 
 
-def shows_many_skips(text: str) -> bool:
-    """Whether a record gives a large share of skips, or says that its step was not applied."""
-    return bool(_MANY_SKIPS.search(text[:1000].lower()))
-
-
-def speaks_of_skips(text: str) -> bool:
-    """Whether a line that was read as no skip may yet tell of some. A count of 0 tells of none."""
-    words = text[:1000].lower()
-    return bool(_ANY_SKIPS.search(words)) and not (_NO_SKIPS.search(words) or is_source_code(text))
-
-
 def could_announce(text: str) -> bool:
     """Whether any line of this shape could be a message."""
     patterns = (
@@ -109,6 +91,7 @@ def could_announce(text: str) -> bool:
         _DIVIDED_BY_SCALE,
         _STOPPED_AT_NAN,
         _SKIP,
+        _SCALE_MOVE,
         _FLAG,
         _FUSED_STEP,
         _FUSED_SCALE,
@@ -131,6 +114,7 @@ class Messages:
         # DeepSpeed's fused optimizer tells one skip in three lines, the first with its step.
         self._fused_step: int | None = None
         self._fused = self._has_apex_skip = False
+        self._fall_shape = ""  # of the last line in which the loss scale fell
 
     def read(self, entry: Entry) -> bool:
         """Adds what the entry's words say to it. Returns whether they said anything."""
@@ -156,19 +140,34 @@ class Messages:
             entry.skipped = int(flag)
             return flag
         is_plain = _PLAIN_SKIP.search(text) and "accumul" not in text.lower()
-        if not _SKIP.search(text) or not (is_plain or _CAUSE.search(text)):
+        fallen = self._fallen_scale(text)
+        if fallen is None and not (_SKIP.search(text) and (is_plain or _CAUSE.search(text))):
             return False
         entry.skipped = 1
         self._has_apex_skip |= entry.trainer.name == "apex"
         # "The loss is nan, skipping" belongs to no series.
         if entry.step is None or not math.isfinite(entry.loss or 0):
             entry.series, entry.loss, entry.grad_norm = "", None, None
-        if match := _NEW_SCALE.search(text):
+        if fallen is not None:
+            entry.loss_scale = fallen
+        elif match := _NEW_SCALE.search(text):
             scale = number(match[1] or match[2])
             entry.loss_scale = from_log2(scale) if "lg_" in match[0] else scale
         if match := _SCALER.search(text):
             entry.engine = f"loss scaler {match[1]}"
         return True
+
+    def _fallen_scale(self, text: str) -> float | None:
+        """As in "scale 1024 -> 512". A scaler lowers it only at a skip, whatever the words are."""
+        match = _SCALE_MOVE.search(text)
+        if not match or (new := number(match[3])) >= (old := number(match[2])):
+            return None
+        shape = NUMBER.sub("#", text)
+        is_large = old >= _LEAST_PLAIN_SCALE and is_power_of_two(old)
+        if not (match[1] or is_large or _CAUSE.search(text) or shape == self._fall_shape):
+            return None
+        self._fall_shape = shape
+        return new
 
     def _read_fused(self, entry: Entry) -> bool:
         entry.step = entry.loss_scale = None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from halfstep.log_doctor import remarks, trainers
 from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import Notes
-from halfstep.log_doctor.readers import messages
+from halfstep.log_doctor.readers import hints, messages
 from halfstep.log_doctor.readers.columns import note_names
 from halfstep.log_doctor.readers.halvings import Halvings
 from halfstep.log_doctor.readers.layout import Given
@@ -21,7 +21,7 @@ HEADER_HINT = re.compile(
 )
 # Both are matched in lower case, which is several times faster than ignoring it.
 _HINT = re.compile(
-    rf"step|it|epoch|batch|nan|trl|tel|avg|/ *\d|\[\d|{HEADER_HINT.pattern}|{messages.HINT}"
+    rf"step|it|epoch|batch|nan|grad|trl|tel|avg|/ *\d|\[\d|{HEADER_HINT.pattern}|{messages.HINT}"
 )
 _VALUE = re.compile(r"[.nN]")  # in a number that is no count
 _NAME = re.compile(r"[A-Za-z][\w/.-]*\w")
@@ -76,13 +76,14 @@ class Prints:
         self._notes.has_last_state_only |= shape.layout.trainer is trainers.LIGHTNING_RICH
         # A trainer that is known may tell one skip in three lines, of which two seem unread.
         is_known = shape.is_dump or shape.layout.trainer.name
-        shape.speaks_of_skips = not is_known and bool(messages.SKIP_HINT.search(text.lower()))
+        shape.speaks_of_skips = not is_known and hints.could_speak_of_skips(text)
         may_be_message = not shape.is_dump and messages.could_announce(text)
         known = shape, may_be_message, Halvings(numbers, shape.indices)
         shows_values = shape.layout.losses or shape.is_validation or shape.is_dump
         may_be_header = not shows_values and (self._given or HEADER_HINT.search(text.lower()))
         if may_be_header and self._take_header(whole):
             shape.mentions_loss = False
+            shape.speaks_of_skips &= ", " in text  # a sentence may pass for a header
         elif len(text) < MAX_ANALYSED // 4:
             if len(self._shapes) >= _MAX_SHAPES:
                 self._shapes.clear()
@@ -126,9 +127,10 @@ class Prints:
             guessed.label, guessed.is_guess = shape.guess.names["loss"], True
             self._take([guessed])
         if shape.speaks_of_skips and is_record:
-            self._notes.alarms.see_skips(entry, messages.shows_many_skips(text))
-        elif shape.speaks_of_skips and messages.speaks_of_skips(text):
+            self._notes.alarms.see_skips(entry, hints.shows_many_skips(text))
+        elif shape.speaks_of_skips and not shape.is_validation and hints.speaks_of_skips(text):
             self._notes.unread_skips += 1
+            self._notes.last_unread_skip = line
             self._notes.add(f"Line {line} may tell of skips: {text.strip()[:120]}", "skips")
         if is_record:
             return [entry]

@@ -26,6 +26,7 @@ _DECIMAL = {mark: re.compile(rf"[-+]?[\d.,]*\{mark}\d+(?:[eE][-+]?\d+)?") for ma
 _SPACING = str.maketrans("\u2212", "-", " '\u2019\u00a0\u202f\u2009")
 _FROM_C = re.compile(r"-?(?:nan\(\w*\)|1\.#(?:qnan|snan|ind|inf)\d*)")  # Microsoft's library
 _COUNT_OF_TOTAL = re.compile(r"(\d+)/\d+")
+_PRINTED_CELL = re.compile(r"\[[-+\w., ]*\]|\S+")  # a list of a loss's terms is one cell
 _MAX_MISFITS = 3  # lines of another width before the first row; after more, it was no header
 _BARE_ROW = re.compile(r"(?i)\d+ *([,;\t]) *(\d+ *\1 *)?(?:-?\d+\.\d+(?:e[-+]?\d+)?|nan|inf)\s*")
 
@@ -120,7 +121,8 @@ class Table:
 
     def _cells(self, text: str) -> list[str]:
         if not self._delimiter:
-            cells = text.replace("No log", "-").split()
+            text = text.replace("No log", "-")
+            cells = _PRINTED_CELL.findall(text) if "[" in text else text.split()
             # pandas prints an index to the left of the header.
             has_index = len(cells) == len(self._columns.names) + 1 and cells[0].isdigit()
             return cells[1:] if has_index and text[: self._indent].strip() == cells[0] else cells
@@ -215,6 +217,8 @@ class Table:
                 if self._decimal_mark or not _GROUPED["."].fullmatch(cell):
                     self._decimal_mark = "." if "." in cell else self._decimal_mark
                     return value
+        if cell.startswith("[") and cell.endswith("]"):
+            return sum(map(float, cell[1:-1].split(",")))
         text = unicodedata.normalize("NFKC", cell).strip().lstrip("'=").strip('"').lower()
         if text in _NO_VALUE or text in _WORDS:
             return _WORDS.get(text)
