@@ -13,6 +13,9 @@ static const char *for_collapse(const run *state)
         return "No step is shown to have been applied. If these are the run's first steps, the "
                "learning rate is not the cause: the model or the loss overflows as it "
                "is. " IF_A_SUM;
+    if (run_scale_sank(state))
+        return "Some batches overflow at any scale, and each halves it. Look for " BAD_BATCH
+               " in the skipped steps, and resume from before the first bad step.";
     if (!state->has_scaler)
         return "The gradients are not finite, so the weights no longer change. " RESUME
                " " IF_IT_RECURS;
@@ -61,8 +64,9 @@ const char *halfstep_advice(halfstep_verdict verdict, const run *state, const sy
     case HALFSTEP_VERDICT_COLLAPSE:
         return for_collapse(state);
     case HALFSTEP_VERDICT_LOW_SCALE:
-        return "Gradients reach the top of fp16's range even unscaled, and the scale may soon meet "
-               "its floor. " IF_A_SUM " Otherwise use bf16.";
+        return "Gradients overflow even unscaled. " IF_A_SUM
+               " Otherwise use bf16. If the scale keeps falling, look for " BAD_BATCH
+               " in the skipped steps.";
     case HALFSTEP_VERDICT_NAN_LOSS:
         return for_nan_loss(state);
     case HALFSTEP_VERDICT_SKIPPING:

@@ -107,7 +107,13 @@ static double first_collapsed_step(const run *state)
 static void describe_collapse(halfstep_diagnosis *result, const run *state)
 {
     const streak *skips = &state->skips;
-    if (skips->length > 0.0) {
+    if (run_scale_sank(state)) {
+        say(result,
+            "Steps were applied between skips, but the %s sank to %g, where gradients round to 0. ",
+            scale_name(state), state->scale);
+        cite(result, state->low_scales.first.tag);
+        cite(result, skips->length > 0.0 ? skips->last.tag : 0);
+    } else if (skips->length > 0.0) {
         /* Skips are inferred from a scale that halves, until it is 0 or no longer shown. */
         const bool goes_on =
             (state->nan_norms.length > 0.0 || (state->has_scale && state->scale == 0.0)) &&
@@ -150,8 +156,7 @@ static void describe_nan_loss(halfstep_diagnosis *result, const run *state)
         say(result, "The gradient norm is not finite at step %.0f. ", state->nan_norms.first.step);
         cite(result, state->nan_norms.first.tag);
     }
-    say(result,
-        "From step %.0f on, the loss is NaN, or is logged as 0 or not at all in its place. ",
+    say(result, "From step %.0f on, the loss is NaN (some trainers log that as 0, or omit it). ",
         losses->first.step);
     cite_streak(result, losses);
 }

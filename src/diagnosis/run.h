@@ -59,10 +59,10 @@ typedef struct __attribute__((may_alias)) run {
     uint64_t rose_suddenly; /* the loss blew up within the first records of its present rise */
     skip_share share;
     double loss_at_nan_norms; /* the loss's level when that streak began */
-    double loss_at_skips;     /* the level when the streak began */
     /* The loss's lowest level, the bound of its noise there, and where it then left that level. */
     double best_loss, best_bound;
     point left_best;
+    double loss_at_skips; /* the loss's level when the streak of skips began */
 } run;
 
 _Static_assert(sizeof(run) <= sizeof(halfstep_history), "the history's size is fixed");
@@ -85,6 +85,13 @@ static inline double run_loss_bound(const run *state)
 static inline double run_norm_strictness(const run *state)
 {
     return exp(fmin(6.0 * state->norm_noise.roughness, 3.0)) * (state->settled ? 1.0 : 2.0);
+}
+
+/* Scattered skips, and no long run of them, have sunk the scale until the gradients round to 0. */
+static inline bool run_scale_sank(const run *state)
+{
+    return state->scale < VANISHED_SCALE &&
+           state->skips.length < fmin(state->low_scales.length, 5.0);
 }
 
 /* Skips in a row have brought the scale to 1 or below. */

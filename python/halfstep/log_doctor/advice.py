@@ -19,9 +19,10 @@ BEYOND_THE_LOG = (
     "A log seldom tells a forward overflow from a backward one, or names the layer. "
     "halfstep.torch.diagnose(model, closure) runs one batch and names both."
 )
-_NARROW_FORMAT = (
-    "If the run is fp16, try bf16. In fp16 a value over 65,504 overflows, and if the weights are "
-    "fp16 too, Adam's eps of 1e-8 rounds to 0. halfstep's optimizers keep it in fp32."
+_NARROW_FORMAT = "If the run is fp16, try bf16. In fp16 a value over 65,504 overflows."
+_LOST_EPS = (
+    "If the weights are fp16, Adam's eps of 1e-8 rounds to 0, and its first updates give NaN. Keep "
+    "them in fp32, or use halfstep's optimizers."
 )
 
 
@@ -101,11 +102,20 @@ def _trained_first(findings: Findings) -> bool:
     )
 
 
+def _may_have_lost_eps(findings: Findings) -> bool:
+    """It fails at once. The other trainers update fp32 copies of the weights."""
+    first_bad = findings.diagnosis.first_bad_step or 0
+    earlier = sum((record.step or 0) < first_bad for record in findings.series)
+    return {*findings.trainers} <= {"huggingface", "lightning"} and (earlier < 3 or first_bad < 20)
+
+
 def trainer_advice(findings: Findings) -> list[str]:
     verdict = findings.diagnosis.verdict
     has_scale = any(record.loss_scale is not None for record in findings.series)
     may_be_fp16 = has_scale or not _SHOW_THEIR_SCALE.intersection(findings.trainers)
     advice = [_NARROW_FORMAT] if verdict == "nan-loss" and not findings.trainers else []
+    if verdict == "nan-loss" and _may_have_lost_eps(findings):
+        advice.append(_LOST_EPS)
     for trainer in filter(None, map(_REMEDIES.get, findings.trainers)):
         bf16 = trainer.bf16 if may_be_fp16 else ""
         bf16 = bf16 if has_scale or not bf16 else f"if the run is fp16, {bf16}"

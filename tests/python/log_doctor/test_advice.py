@@ -164,3 +164,23 @@ def test_a_doubtful_rise_is_told_what_to_do_if_it_lasts():
     log = "".join(f"step {n} loss {2.0 if n < 60 else 2.7}\n" for n in range(1, 100))
     assert read(log).diagnosis.verdict == "unclear"
     assert "resume from there" in advice(log)
+
+
+@pytest.mark.parametrize("line", ["step {} loss {}", "{{'loss': {1}, 'epoch': 0.{0:03}}}"])
+@pytest.mark.parametrize(("first_nan", "applies"), [(2, True), (200, False)])
+def test_eps_is_blamed_only_for_a_nan_at_the_first_updates(line, first_nan, applies):
+    losses = (3 - n / 200 if n < first_nan else math.nan for n in range(1, 220))
+    log = "".join(line.format(n, loss) + "\n" for n, loss in enumerate(losses, 1))
+    assert read(log).diagnosis.verdict == "nan-loss"
+    assert ("eps" in advice(log).split()) == applies
+
+
+def test_a_scale_that_sinks_between_applied_steps_points_to_the_batches():
+    log = "".join(
+        f"step {10 * n} loss {1 + 2 / n} loss_scale {2.0 ** (16 - n)}\n" for n in range(1, 60)
+    )
+    diagnosis = read(log).diagnosis
+    assert (diagnosis.verdict, diagnosis.first_bad_step) == ("collapse", 170)
+    assert "in a row" not in diagnosis.evidence
+    assert "bad batch" in advice(log)
+    assert "learning rate" not in advice(log)
