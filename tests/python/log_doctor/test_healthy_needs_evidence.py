@@ -395,3 +395,9 @@ def test_a_denial_or_a_question_reports_no_nan(end):
 def test_a_norm_that_never_changes_is_stale_unless_it_was_clipped(norm, verdict):
     log = "".join(f"step {n} loss {1.9 + n % 3 / 50} grad_norm {norm}\n" for n in range(1, 30))
     assert outcome(log)[0] == verdict
+
+
+@pytest.mark.parametrize(("later", "verdict"), [(0, "unclear"), (1.5, "healthy")])
+def test_a_validation_loss_of_zero_is_no_recovery_from_a_blow_up(later, verdict):
+    rows = "".join(f"{n},{1 + 2 / n},{3e20 if n == 3 else later}\n" for n in range(1, 12))
+    assert outcome("epoch,train_loss,val_loss\n" + rows)[0] == verdict

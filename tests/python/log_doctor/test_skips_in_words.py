@@ -268,6 +268,7 @@ def test_an_unnamed_scale_is_followed_below_the_size_that_gave_it_away():
         "Detected non-finite total norm",
         "step {n}: halved the scale",
         "Step {n} rejected",
+        "speechbrain.core - Patience not yet exhausted.",
     ],
 )
 def test_a_trouble_in_any_words_leaves_a_doubt_while_it_is_frequent(words):

@@ -174,3 +174,12 @@ def test_a_counter_between_a_name_and_its_value(line, given):
     findings = read("".join(line.format(*pair) + "\n" for pair in numbered(FALL)), **given)
     assert (column(findings, "loss"), findings.is_guess) == (FALL, False)
     assert column(findings, "step") == [n for n, _ in numbered(FALL)]
+
+
+def test_a_notebooks_plots_are_not_its_printed_lines():
+    book = json.loads(notebook([f"step {n} loss {x}\n" for n, x in numbered(FALL)], 1))
+    svg = "".join(f"L {300.5 + n} 248.5 \n<!-- loss {n}e9 -->\n" for n in range(99))
+    book["cells"][0]["outputs"].append({"data": {"image/svg+xml": svg}})
+    findings = read(json.dumps(book, indent=1))
+    assert (findings.diagnosis.verdict, column(findings, "loss")) == ("healthy", FALL)
+    assert findings.loss_lines.used == len(FALL)

@@ -152,8 +152,8 @@ class Columns:
         fullest = fullest or self.counters.entry(line, text, values)
         notes.silence.see(fullest, bool(fullest.series))
         for index in self.validation:
-            # A sparse table may hold NaN for no value.
-            if (other := values[index]) is not None and math.isfinite(other):
+            # A sparse table may hold NaN for no value, and a 0 may stand for a NaN.
+            if (other := values[index]) and math.isfinite(other):
                 kind, loss = (run, self.names[index]), entries[0].loss if entries else None
                 if notes.alarms.has_blown_up(kind, other, loss):
                     notes.alarms.see(kind, Entry(line, text))

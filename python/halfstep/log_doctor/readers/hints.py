@@ -14,6 +14,7 @@ _TROUBLES = [
     (re.compile(trouble), re.compile(subject))
     for trouble, subject in (
         (r"overflow|溢出|found_inf", ""),
+        ("patience not yet exhausted", ""),  # SpeechBrain, at each loss that is not finite
         (rf"{NOT_FINITE}(?![ -]norm)", r"grad|scal|norm|loss|found|detect|encounter|occur"),
         (r"skip|\bbad\b|invalid|explo[ds]|corrupt", r"grad|scal"),
         (rf"{LOWERED}|drop|back\w* ?off", r"\b(?:grad|loss_)?scaler?\b"),
@@ -21,8 +22,8 @@ _TROUBLES = [
     )
 ]
 _NO_TROUBLE = re.compile(
-    r"(?<![\w.])(?<!step )(?:0|no(?! update)|none|not(?! finite| \w+(?:ed|en)\b)|nothing|false|ok)"
-    r"(?![\w.])|not (?:skipped|detected)|accumul|\b(?:clip|max|best)\w*\W+inf"
+    r"(?<![\w.])(?<!step )(?:0|no(?! update)|none|not(?! finite| yet| \w+(?:ed|en)\b)"
+    r"|nothing|false|ok)(?![\w.])|not (?:skipped|detected)|accumul|\b(?:clip|max|best)\w*\W+inf"
     r"|found in input tensor"  # tensorboardX, of any metric
 )
 _TENTH_OR_MORE = r"(?<![\d.])\d\d+(?:\.\d+)?%"

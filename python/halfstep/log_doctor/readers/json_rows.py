@@ -91,7 +91,8 @@ def read_document(
         depth = next((n for n, key in enumerate(path, 1) if _is_place(key)), None)
         if depth is None:
             return
-        if isinstance(value, str) and " " in value and _PRINTED.intersection(path[-2:]):
+        owner = path[-2:][0] if isinstance(path[-1], int) else path[-1]
+        if isinstance(value, str) and " " in value and owner in _PRINTED:
             for printed in value.splitlines():
                 take_text(lines.line, printed)
             return
