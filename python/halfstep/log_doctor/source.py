@@ -37,6 +37,7 @@ _JSON_DOCUMENT = re.compile(
     r'|\{(?![^\n]*\n\{)\s*"(?:(?i:epoch|step|iter)?.?\d+":\s*\{|[^"]*":\s*\{\s*"\d+":)'
     r'|\{\s*"(?:[^\n\[]*\[[^\n]*\s*\Z|[^\n]*?": ?\[\{"|(?s:.*?)": \[\r?\n))'
 )
+_REMARK = re.compile(r"(?m)^(?:```|#|//).*\n?")  # as a paste has around a document
 
 
 class _Filled(io.RawIOBase):
@@ -111,7 +112,7 @@ def read(
     text = io.TextIOWrapper(data, encoding, errors="replace", newline="")
     start, line, broke = head.decode(encoding, "replace"), 1, False
     lines = Lines(notes, given, take)
-    if _JSON_DOCUMENT.match(start):
+    if _JSON_DOCUMENT.match(_REMARK.sub("", start)):
         kind = trainers.TRAINER_STATE if '"log_history"' in start else trainers.JSON
         take_row = _rows_to(take, Objects(notes, given, kind))
         line, broke = json_rows.read_document(text, notes, take_row, lines.read)

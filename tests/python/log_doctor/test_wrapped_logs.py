@@ -183,3 +183,12 @@ def test_a_notebooks_plots_are_not_its_printed_lines():
     findings = read(json.dumps(book, indent=1))
     assert (findings.diagnosis.verdict, column(findings, "loss")) == ("healthy", FALL)
     assert findings.loss_lines.used == len(FALL)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("paste", ["```json\n{}\n```\n", "# my run\n\n{}\n", "// my run\n{}"])
+def test_a_json_document_under_a_fence_or_a_comment(paste, indent):
+    losses = FALL + ENDS["diverged"]
+    table = {"columns": ["step", "loss"], "data": [*numbered(losses)]}
+    findings = read(paste.format(json.dumps(table, indent=indent)))
+    assert (findings.diagnosis.first_bad_step, column(findings, "loss")) == (15, losses)

@@ -55,6 +55,7 @@ class _ByLine(io.TextIOBase):
         self.line = 0
         self.ended = False
         self._at_start = True
+        self._has_begun = False
 
     def read(self, size: int | None = -1, /) -> str:
         piece = self._text.readline(size if size is not None and size >= 0 else 1 << 16)
@@ -62,7 +63,8 @@ class _ByLine(io.TextIOBase):
             self.line += self._at_start
             self._at_start = piece.endswith("\n")
         self.ended = size != 0 and not piece
-        return piece
+        self._has_begun |= piece.lstrip().startswith(("{", "["))
+        return piece if self._has_begun or not piece else "\n"  # in place of a remark above it
 
 
 def read_document(
