@@ -191,8 +191,10 @@ static double first_bad_step(const run *state, double interval)
     return fmax(state->last_good.step, opens_badly ? trouble->first.step - interval : 0.0) + 1.0;
 }
 
-/* A record that does not say whether it was skipped. Returns whether any step was applied. */
-static bool add_unknown(run *state, const halfstep_record *record, double advance, double halvings)
+/* A record that does not say whether it was skipped. Returns whether any step was applied. Its
+ * `advance` is in steps, and each moved the log's count by `unit`. */
+static bool add_unknown(run *state, const halfstep_record *record, double advance, double unit,
+                        double halvings)
 {
     double known = state->unplaced_skips;
     double inferred = 0.0;
@@ -210,7 +212,7 @@ static bool add_unknown(run *state, const halfstep_record *record, double advanc
     bool applied = advance > known + inferred && !still_falling && !loss_is_nan(record) &&
                    !norm_is_nonfinite(record);
     if (applied)
-        note_applied(state, state->step - known - inferred, record->tag);
+        note_applied(state, state->step - unit * (known + inferred), record->tag);
     else if (advance > known + inferred && state->low_scales.length == 0.0)
         note_low_scale(state, record->tag);
     if (inferred > 0.0)
@@ -271,17 +273,21 @@ void halfstep_run_add(run *state, const halfstep_record *record)
         advance = state->has_scaler ? advance : 1.0;
     }
     /* Where the count is of epochs or lines, only the span says how many steps went by. */
-    if (!told)
-        advance = advance > 0.0 ? fmax(advance, span) : advance;
+    const double unit = !told && advance > 0.0 && advance < span ? advance / span : 1.0;
+    advance = unit < 1.0 ? span : advance;
 
+    const double scale_before = state->scale;
     double halvings = note_scale(state, record);
+    /* That span is only a guess, so a fall to 0 counts as no more than one to below 1. */
+    if (unit < 1.0 && isinf(halvings) && halvings > 0.0)
+        halvings = fmax(1.0, floor(log2(scale_before)) + 1.0);
     bool applied = !skipped;
     if (skipped)
         add_skipped(state, record, advance, halvings);
     else if (told)
         add_applied(state, record);
     else
-        applied = add_unknown(state, record, advance, halvings);
+        applied = add_unknown(state, record, advance, unit, halvings);
     if (numbered || is_counted(record)) {
         /* A step's own line may come just after the next one's skip, so a little carries over. */
         state->unplaced_skips = told ? 0.0 : fmax(0.0, fmin(2.0, state->unplaced_skips - advance));

@@ -61,6 +61,11 @@ class Alarms:
         lowest = self._lowest[kind] = min(self._lowest.get(kind, math.inf), max(abs(other), 1.0))
         return other > min(300 * lowest, 1e9 * max(abs(loss or 0), 1.0))
 
+    def bear(self, kind: Hashable) -> None:
+        """Of what looks like trouble, but has been so from the start."""
+        if len(self.streaks) < _MAX_KINDS:
+            self.streaks.setdefault(kind, _Streak()).longest += 1
+
     def see_terms(self, entry: Entry) -> None:
         """A term at 0 gives no gradient, and the sum of the terms hides it."""
         if entry.discriminator_loss is not None:

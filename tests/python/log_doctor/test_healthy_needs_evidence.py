@@ -401,3 +401,18 @@ def test_a_norm_that_never_changes_is_stale_unless_it_was_clipped(norm, verdict)
 def test_a_validation_loss_of_zero_is_no_recovery_from_a_blow_up(later, verdict):
     rows = "".join(f"{n},{1 + 2 / n},{3e20 if n == 3 else later}\n" for n in range(1, 12))
     assert outcome("epoch,train_loss,val_loss\n" + rows)[0] == verdict
+
+
+@pytest.mark.parametrize(
+    ("cells", "verdict"),
+    [
+        (["", "", "1.5"] * 3 + ["", "", "nan"], "unclear"),
+        (["", "", "nan"] * 3, "unclear"),
+        (["1.5"] * 8 + ["nan"], "unclear"),
+        (["nan", "nan", "nan", "1.5"] * 2 + ["nan"] * 3, "healthy"),
+        (["nan"] * 9, "healthy"),
+    ],
+)
+def test_a_validation_loss_of_nan_is_told_from_a_gap_in_a_table(cells, verdict):
+    rows = "".join(f"{n},{1 + 2 / n},{cell}\n" for n, cell in enumerate(cells, 1))
+    assert outcome("step,train_loss,val_loss\n" + rows)[0] == verdict

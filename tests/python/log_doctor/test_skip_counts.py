@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.logs.reading import outcome
+from support.logs.reading import outcome, read
 
 FORMS = {
     "line": "step {n} loss {loss} {more}skipped={count}\n",
@@ -176,3 +176,21 @@ def test_a_scale_may_settle_at_one_while_the_loss_falls():
     scales = [65536.0] + [1.0] * 29
     lines = (f"step {50 * n} loss {900 * 0.9**n:.2f} scale {x}\n" for n, x in enumerate(scales))
     assert outcome("".join(lines)) == ("healthy", None)
+
+
+def test_a_collapse_in_a_log_of_epochs_is_dated_in_epochs():
+    scales = [32768.0, 16384.0, 16384.0, 2.0**-86, 0.0, 0.0]
+    log = "".join(
+        f"epoch {n} loss {1 + 1 / (n + 1)} loss_scale {x}\n" for n, x in enumerate(scales, 1)
+    )
+    diagnosis = read(log).diagnosis
+    assert (diagnosis.verdict, diagnosis.first_bad_step) == ("collapse", 4)
+    assert "At least 101 steps" in diagnosis.evidence  # a hundred halvings, and one more to 0
+
+
+def test_a_scale_that_is_named_amp():
+    log = "".join(
+        f"step {n} loss {2.0 if n < 9 else 'nan'} amp={2.0 ** min(16, 24 - n)}\n"
+        for n in range(1, 30)
+    )
+    assert outcome(log) == ("collapse", 9)

@@ -44,6 +44,7 @@ def ending_in(line):
         "step {n} skipped: NaN gradients",
         "[step {n}] skipped because the gradients are not finite",
         "GradScaler skipped step {n}",
+        "inf grads at iteration {n}, optimizer.step() was not run",
         "step {n}: overflow, update dropped",
         "iter {n} | inf grads | skip",
         "step {n} loss {loss} SKIP",
@@ -238,6 +239,7 @@ def with_messages(words, steps):
         "step {n}: scale 1.04858e+06 -> 524288",
         "[amp] step {n}, loss scale 512 => 256",
         "step {n} GradScaler: 128.0 \u2192 64.0",
+        "step {n}: AMP backoff 524288 => 262144",
         "step {n} scaler backoff from 65536 to 32768",
     ],
 )

@@ -13,6 +13,7 @@ from halfstep.log_doctor.entry import Entry
 from halfstep.log_doctor.problems import MAX_RUNS, LogError, Notes
 from halfstep.log_doctor.readers.layout import WITNESSES, Field, Given, Layout, Values, lay_out
 from halfstep.log_doctor.readers.names import HELD_OUT, TRAINING, Meaning, meaning, series_name
+from halfstep.log_doctor.remarks import Alarms
 from halfstep.log_doctor.trainers import Trainer
 
 _TENSORBOARD_EXPORT = ["wall time", "step", "value"]
@@ -95,6 +96,9 @@ class Columns:
             for each in fields
             if each.meaning.role == "validation loss"
         ]
+        self._not_all_nan: set[int] = (
+            set()
+        )  # the validation columns that have had a number or a gap
         layouts = (self.counters, *chain.from_iterable(self._choices))
         self.indices = sorted({*self.validation}.union(*(each.indices() for each in layouts)))
 
@@ -121,6 +125,22 @@ class Columns:
     def _fills_gaps(self, cells: Sequence[object]) -> bool:
         pairs = zip(self._full_row, cells, strict=False)
         return not self._full_row or any(_is_shown(new) > _is_shown(old) for old, new in pairs)
+
+    def _see_validation(
+        self, index: int, value: float | None, loss: float | None, row: Entry, alarms: Alarms
+    ) -> None:
+        """A sparse table may hold NaN for no value, so it takes a longer gap than any before."""
+        kind = row.run, self.names[index]
+        if value is None or math.isfinite(value):
+            self._not_all_nan.add(index)
+        if not value:  # a 0 may stand for a NaN, and is no recovery
+            return
+        if index not in self._not_all_nan:
+            alarms.bear(kind)
+        elif not math.isfinite(value) or alarms.has_blown_up(kind, value, loss):
+            alarms.see(kind, row)
+        else:
+            alarms.answer(kind)
 
     def entries(
         self, line: int, text: str, cells: Sequence[object], values: Values, notes: Notes
@@ -152,13 +172,10 @@ class Columns:
         fullest = fullest or self.counters.entry(line, text, values)
         notes.silence.see(fullest, bool(fullest.series))
         for index in self.validation:
-            # A sparse table may hold NaN for no value, and a 0 may stand for a NaN.
-            if (other := values[index]) and math.isfinite(other):
-                kind, loss = (run, self.names[index]), entries[0].loss if entries else None
-                if notes.alarms.has_blown_up(kind, other, loss):
-                    notes.alarms.see(kind, Entry(line, text))
-                else:
-                    notes.alarms.answer(kind)
+            loss = entries[0].loss if entries else None
+            self._see_validation(
+                index, values[index], loss, Entry(line, text, run=run), notes.alarms
+            )
         if not entries or (entries[0].loss is None and all(e.loss is None for e in entries)):
             notes.lines_of_values += self.has_counter
             if self.is_final_summary:

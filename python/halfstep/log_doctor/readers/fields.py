@@ -29,7 +29,7 @@ _OR_HELD_OUT = re.compile(r"(?i)(?<=train)/(?:test|val[a-z]*|dev)")
 _AT_ONE = re.compile(r"(?i)(?<![\w/])(?:(?:prec|acc)@|top-)$")
 _REMARK = re.compile(r" ?\(([A-Za-z]+)\)")
 _OF_BATCH = re.compile(r"(?i)(?<=loss) (?:on|of|for) (?:the )?(?:train\w*|this|current) [a-z]+")
-_MAY_BE_SCALE = re.compile(r"(?i)(?:scal\w*(?: \w+)?|\bls)\W*$")
+_MAY_BE_SCALE = re.compile(r"(?i)(?:scal\w*(?: \w+)?|\bls|\bamp)\W*$")
 _FIRST_SCALES = {str(2**power) for power in range(10, 33)}  # which vouch for such a name
 _PAIR = re.compile(r"(?<!#/)#(?= ?/ *#(?!/#))")
 _DATE = re.compile(r"#/#[ ,]+#:#")

@@ -17,7 +17,7 @@ _TROUBLES = [
         ("patience not yet exhausted", ""),  # SpeechBrain, at each loss that is not finite
         (rf"{NOT_FINITE}(?![ -]norm)", r"grad|scal|norm|loss|found|detect|encounter|occur"),
         (r"skip|\bbad\b|invalid|explo[ds]|corrupt", r"grad|scal"),
-        (rf"{LOWERED}|drop|back\w* ?off", r"\b(?:grad|loss_)?scaler?\b"),
+        (rf"{LOWERED}|drop|back\w* ?off", r"\b(?:(?:grad|loss_)?scaler?|amp)\b"),
         (_NOT_APPLIED, r"\b(?:step|update|grad)"),
     )
 ]

@@ -12,7 +12,7 @@ from halfstep.log_doctor.trainers import DEEPSPEED_FUSED
 
 HINT = (
     r"skip|overflow|scal[ei]|collapsed|error|exception|updat|detected|stopping|abort|exiting"
-    r"|terminating|diverged|found.?inf|inf grad|溢出"
+    r"|terminating|diverged|found.?inf|grad|amp|fp16|溢出"
 )
 
 _VALUE = r"(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)(?!\.?\d|[\d.eE+-]*[^\s!-~])"
@@ -34,7 +34,7 @@ _SKIP = re.compile(
     rf"|{_VERB}(?: (?:this |the |current )*{_UNIT}(?![:=])|{_NO_OBJECT})"
     rf"|{_UNIT}(?: \d+)?(?: was| is| will be)? skipped\b(?![:=]| \w+:)"
     r"|\b(?:do not|not) updat|overflow detected, (?:ignoring|setting)"
-    rf"|{_UNIT}(?: was)? (?:dropped|discarded|ignored)\b"
+    rf"|{_UNIT}(?:\(\))?(?: was)? (?:dropped|discarded|ignored|not (?:run|taken|applied|called))\b"
     rf"|{LOWERED}.{{0,30}}scale|scale.{{0,40}}{LOWERED}"  # which a scaler does at each skip
 )
 # A batch may be skipped for its data, so only a step or an update needs no cause.
@@ -51,8 +51,8 @@ _NEW_SCALE = re.compile(
     rf"|(?:Attempted loss scale|current scale is): {_VALUE}, ?(?:but|decrease)"
 )
 _SCALE_MOVE = re.compile(
-    rf"(?i)((?:loss|grad|amp).?scale|scaler)?(?(1)|scale)[a-z :=]{{1,30}}{_VALUE}"
-    rf" ?(?:[-=]+>|\u2192|to) ?{_VALUE}"
+    rf"(?i)((?:loss|grad|amp).?scale|scaler)?(?(1)|(?:scale|\bamp\b|\bfp16\b))"
+    rf"[a-z :=]{{1,30}}{_VALUE} ?(?:[-=]+>|\u2192|to) ?{_VALUE}"
 )
 _LEAST_PLAIN_SCALE = 1024  # which no other kind of scale reaches
 _GAVE_UP = re.compile(

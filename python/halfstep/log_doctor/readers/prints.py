@@ -21,7 +21,7 @@ HEADER_HINT = re.compile(
 )
 # Both are matched in lower case, which is several times faster than ignoring it.
 _HINT = re.compile(
-    rf"step|it|epoch|batch|nan|grad|patience|trl|tel|avg|/ *\d|\[\d"
+    rf"step|it|epoch|batch|nan|patience|trl|tel|avg|/ *\d|\[\d"
     rf"|{HEADER_HINT.pattern}|{messages.HINT}"
 )
 _VALUE = re.compile(r"[.nN]")  # in a number that is no count
