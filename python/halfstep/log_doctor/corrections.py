@@ -67,17 +67,20 @@ class Corrections:
         self._had_scale = self._scale_fell = self._has_fallen = False
         self._scale = 0.0
 
+    def _rounded_from(self, shown: float) -> float | None:
+        """The scale below 1, within one move of the last, that would be printed so."""
+        moves = (0.5, 1, 2) if self._scale_fell else (1, 2, 0.5)
+        near = (self._scale * move for move in moves if 0 < self._scale * move < 1)
+        return next((x for x in near if shown in (round(x, n) for n in range(1, 5))), None)
+
     def _unround_scale(self, entry: Entry) -> None:
         """A scale that halves at each step goes on as 0.5, 0.2, 0.1, 0.1, 0.0 with one decimal."""
         shown = entry.loss_scale if entry.odd_scale is None else entry.odd_scale
         if shown is None or entry.trainer.rounds_scale:
             return
-        moves = (0.5, 1, 2) if self._scale_fell else (1, 2, 0.5)
-        near = (self._scale * move for move in moves if 0 < self._scale * move < 1)
-        exact = next((x for x in near if shown in (round(x, n) for n in range(1, 5))), None)
         if shown == 0:
             entry.loss_scale = 0.0 if self._had_scale or _FP16_SCALE.search(entry.text) else None
-        elif exact and self._has_fallen:
+        elif self._has_fallen and (exact := self._rounded_from(shown)):
             entry.loss_scale = exact
         if entry.loss_scale is not None:
             self._scale_fell, self._scale = entry.loss_scale < self._scale, entry.loss_scale

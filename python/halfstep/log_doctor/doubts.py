@@ -42,10 +42,9 @@ def _of_last_line(main: Judged, judged: list[Judged]) -> Diagnosis | None:
 
 def of_series(each: Judged) -> Diagnosis | None:
     """The loss of a healthy run falls, unless it is a GAN's."""
-    first = each.track.first
     if each.diagnosis.verdict != "healthy" or each.run.is_gan:
         return None
-    has_steps = first.counter != "epoch" and not each.track.has_counted_steps
+    has_steps = each.track.counts_steps
     series = each.run.series()
     doubt = doubt_of_updates(series) if has_steps else None
     doubt = doubt or doubt_of_flags(series, each.track.corrections.skips.in_doubt_from)
@@ -104,9 +103,8 @@ def is_glimpse(chosen: Judged, notes: Notes) -> bool:
 
 def _may_be_skipping(chosen: Judged, notes: Notes) -> bool:
     """Whether the lines that hint at skips are many, and go on into the run's last quarter."""
-    run, track = chosen.run, chosen.track
-    has_steps = track.first.counter != "epoch" and not track.has_counted_steps
-    steps = run.last_step - run.first_step if has_steps else math.inf
+    run = chosen.run
+    steps = run.last_step - run.first_step if chosen.track.counts_steps else math.inf
     are_many = notes.unread_skips >= max(5, min(0.5 * notes.loss_lines.used, 0.1 * steps))
     return are_many and 4 * notes.last_unread_skip >= run.first_line + 3 * run.last_line
 

@@ -41,6 +41,11 @@ class Track:
         self._counts_alike = first.counter != "epoch"
         self._begin()
 
+    @property
+    def counts_steps(self) -> bool:
+        """The run's own, and not epochs or lines."""
+        return self.first.counter != "epoch" and not self.has_counted_steps
+
     def _begin(self) -> None:
         self._step = -1  # of the latest record, its own or not
         self._scale: float | None = None

@@ -96,9 +96,7 @@ class Columns:
             for each in fields
             if each.meaning.role == "validation loss"
         ]
-        self._not_all_nan: set[int] = (
-            set()
-        )  # the validation columns that have had a number or a gap
+        self._all_nan = {*self.validation}  # those that have had no number and no gap yet
         layouts = (self.counters, *chain.from_iterable(self._choices))
         self.indices = sorted({*self.validation}.union(*(each.indices() for each in layouts)))
 
@@ -126,18 +124,16 @@ class Columns:
         pairs = zip(self._full_row, cells, strict=False)
         return not self._full_row or any(_is_shown(new) > _is_shown(old) for old, new in pairs)
 
-    def _see_validation(
-        self, index: int, value: float | None, loss: float | None, row: Entry, alarms: Alarms
-    ) -> None:
+    def _see_validation(self, index: int, value: float | None, row: Entry, alarms: Alarms) -> None:
         """A sparse table may hold NaN for no value, so it takes a longer gap than any before."""
         kind = row.run, self.names[index]
         if value is None or math.isfinite(value):
-            self._not_all_nan.add(index)
+            self._all_nan.discard(index)
         if not value:  # a 0 may stand for a NaN, and is no recovery
             return
-        if index not in self._not_all_nan:
+        if index in self._all_nan:
             alarms.bear(kind)
-        elif not math.isfinite(value) or alarms.has_blown_up(kind, value, loss):
+        elif not math.isfinite(value) or alarms.has_blown_up(kind, value, row.loss):
             alarms.see(kind, row)
         else:
             alarms.answer(kind)
@@ -171,11 +167,10 @@ class Columns:
                 entry.fills_gaps = self._fills_gaps(cells)
         fullest = fullest or self.counters.entry(line, text, values)
         notes.silence.see(fullest, bool(fullest.series))
-        for index in self.validation:
-            loss = entries[0].loss if entries else None
-            self._see_validation(
-                index, values[index], loss, Entry(line, text, run=run), notes.alarms
-            )
+        if self.validation:
+            row = Entry(line, text, run=run, loss=entries[0].loss if entries else None)
+            for index in self.validation:
+                self._see_validation(index, values[index], row, notes.alarms)
         if not entries or (entries[0].loss is None and all(e.loss is None for e in entries)):
             notes.lines_of_values += self.has_counter
             if self.is_final_summary:

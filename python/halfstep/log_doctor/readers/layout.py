@@ -112,9 +112,8 @@ def from_log2(power: float) -> float:
 def is_power_of_two(scale: float) -> bool:
     """One with many digits is often printed with fewer."""
     power = math.log2(scale)
-    return math.isfinite(power) and abs(power - round(power)) <= (
-        0 if -4.5 < power < 8.5 else 0.007
-    )
+    tolerance = 0 if -4.5 < power < 8.5 else 0.007
+    return math.isfinite(power) and abs(power - round(power)) <= tolerance
 
 
 def _other_losses(fields: Sequence[Field], best: Mapping[str, Field]) -> list[Field]:
