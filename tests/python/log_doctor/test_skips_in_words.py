@@ -298,6 +298,8 @@ def test_a_trouble_in_a_fifth_of_the_steps_counts_where_each_step_has_a_line():
         "step {n}: checking grads for nan... ok",
         "step {n}: has nan in grads: False",
         "step {n}: grad clip inf",
+        "step {n} rewards/rejected -0.5 rewards/chosen 0.4",
+        "dropout 0.1 scale 0.7",
         "step {n}: val loss 0.5 miou nan",
         "WARNING:root:NaN or Inf found in input tensor.",
     ],

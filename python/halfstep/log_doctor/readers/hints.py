@@ -8,7 +8,7 @@ import re
 
 from halfstep.log_doctor.readers.messages import LOWERED, NOT_FINITE, is_source_code
 
-_NOT_APPLIED = r"reject|discard|\bno update|not (?:taken|applied|stepped|updated)"
+_NOT_APPLIED = r"(?<![\w/])reject|discard|\bno update|not (?:taken|applied|stepped|updated)"
 # Each is a trouble, and the subjects that make it one of the optimizer's.
 _TROUBLES = [
     (re.compile(trouble), re.compile(subject))
@@ -17,7 +17,7 @@ _TROUBLES = [
         ("patience not yet exhausted", ""),  # SpeechBrain, at each loss that is not finite
         (rf"{NOT_FINITE}(?![ -]norm)", r"grad|scal|norm|loss|found|detect|encounter|occur"),
         (r"skip|\bbad\b|invalid|explo[ds]|corrupt", r"grad|scal"),
-        (rf"{LOWERED}|drop|back\w* ?off", r"\b(?:(?:grad|loss_)?scaler?|amp)\b"),
+        (rf"{LOWERED}|drop(?:s|ped|ping)?\b|back\w* ?off", r"\b(?:(?:grad|loss_)?scaler?|amp)\b"),
         (_NOT_APPLIED, r"\b(?:step|update|grad)"),
     )
 ]
